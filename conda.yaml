@@ -1,0 +1,16 @@
+name: nanochat-on-spot
+channels:
+  - conda-forge
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - torch==2.13.0
+      - mlflow==3.18.2
+      - numpy==2.4.6
+      - pyarrow==26.0.1
+      - requests==2.34.2
+      - rich==15.0.0
+      - rustbpe==0.1.0
+      - safetensors==0.8.0
+      - tiktoken==0.14.0

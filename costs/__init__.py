@@ -1,0 +1,1 @@
+"""What runs cost. Imports neither torch nor nanochat."""

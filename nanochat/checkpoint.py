@@ -1,0 +1,166 @@
+"""A checkpoint is a folder of safetensors and JSON, whole once its manifest of checksums is written."""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from nanochat.errors import UserError, require_format
+from nanochat.storage import Store, file_sha256, json_bytes
+from nanochat.tokenizer import Tokenizer
+
+FORMAT = 1
+MODEL, OPTIMIZER, TOKENIZER = "model.safetensors", "optimizer.safetensors", "tokenizer.json"
+META, MANIFEST = "meta.json", "manifest.json"
+_DTYPE_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+log = logging.getLogger(__name__)
+
+
+class Damaged(Exception):
+    """A checkpoint that is not what its manifest says."""
+
+
+class Snapshot:
+    """A reusable host copy of some tensors, laid out as a safetensors file so that writing needs no second copy."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        entries, size = {}, 0
+        for name in sorted(tensors, key=lambda name: (-tensors[name].element_size(), name)):  # keeps each aligned
+            tensor = tensors[name]
+            span = [size, size + tensor.nbytes]
+            entries[name] = {"dtype": _DTYPE_CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+            size += tensor.nbytes
+        header = json.dumps(entries, separators=(",", ":")).encode()
+        header += b" " * (-len(header) % 8)
+        header = len(header).to_bytes(8, "little") + header
+
+        # Zeroed now, so that the first save does not pay for the page faults.
+        buffer = torch.zeros(len(header) + size, dtype=torch.uint8)
+        self.file = memoryview(buffer.numpy())
+        self.file[: len(header)] = header
+        body = buffer[len(header) :]
+        self.tensors = {
+            name: body[slice(*entry["data_offsets"])].view(tensors[name].dtype).view(tensors[name].shape)
+            for name, entry in entries.items()
+        }
+
+    @torch.no_grad()
+    def take(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, copy in self.tensors.items():
+            copy.copy_(tensors[name])
+
+    def is_finite(self) -> bool:
+        return all(tensor.sum().isfinite() for tensor in self.tensors.values())
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    store: Store
+    folder: str
+
+    @property
+    def uri(self) -> str:
+        return f"{self.store.uri}/{self.folder}".rstrip("/")
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """The attempt and step that a run's checkpoint is named for. Greater is newer."""
+        attempt, step = re.findall(r"\d+", self.folder)[-2:]
+        return int(attempt), int(step)
+
+    def write(self, files: Mapping[str, bytes | memoryview], before_commit: Callable[[], None]) -> str:
+        """Write the files, then the manifest. Returns the weights' SHA-256."""
+        with ThreadPoolExecutor(1) as hasher:
+            hashes = {name: hasher.submit(hashlib.sha256, data) for name, data in files.items()}
+            for name, data in files.items():
+                self.store.write(self._key(name), data)
+        listed = {name: {"bytes": len(files[name]), "sha256": hashes[name].result().hexdigest()} for name in files}
+        before_commit()
+        self.store.write(self._key(MANIFEST), json_bytes({"format": FORMAT, "files": listed}))
+        return hashes[MODEL].result().hexdigest()
+
+    def files(self) -> dict[str, Any]:
+        try:
+            manifest = json.loads(self.store.read(self._key(MANIFEST)))
+            require_format(manifest["format"], FORMAT, self.uri)
+            return dict(manifest["files"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"{MANIFEST} is missing or unreadable") from error
+
+    @contextmanager
+    def verified(self, name: str) -> Iterator[Path]:
+        try:
+            expected = self.files()[name]["sha256"]
+            with self.store.as_file(self._key(name)) as path:
+                if file_sha256(path) != expected:
+                    raise Damaged(f"{name} has the wrong checksum")
+                yield path
+        except (FileNotFoundError, KeyError) as error:
+            raise Damaged(f"{name} is missing") from error
+
+    def meta(self) -> dict[str, Any]:
+        with self.verified(META) as path:
+            return dict(json.loads(path.read_bytes()))
+
+    def tokenizer(self) -> Tokenizer:
+        with self.verified(TOKENIZER) as path:
+            tokenizer = Tokenizer.from_json(path.read_bytes())
+        if tokenizer.sha256 != self.meta()["data"]["tokenizer_sha256"]:
+            raise Damaged(f"{TOKENIZER} is not the tokenizer that the model was trained with")
+        return tokenizer
+
+    @torch.no_grad()
+    def load_into(self, name: str, tensors: Mapping[str, Tensor]) -> None:
+        """Copy a file's tensors into those of the same names, whatever their device and dtype."""
+        with self.verified(name) as path, safe_open(path, "pt") as file:
+            stored = {(key, tuple(file.get_slice(key).get_shape())) for key in file.keys()}  # noqa: SIM118
+            differing = sorted({key for key, _ in stored ^ {(key, tuple(t.shape)) for key, t in tensors.items()}})
+            if differing:
+                raise UserError(
+                    f"{self.uri} was saved by other code: {len(differing)} tensors differ in name or shape "
+                    f"({', '.join(differing[:5])}). Check out the code that made it, or start a run under a new name."
+                )
+            for key, tensor in tensors.items():
+                tensor.copy_(file.get_tensor(key))
+
+    def _key(self, name: str) -> str:
+        return f"{self.folder}/{name}" if self.folder else name
+
+
+def checkpoint_at(store: Store, run_folder: str, attempt: int, step: int) -> Checkpoint:
+    """Named for the attempt too, so that no two processes ever write the same key."""
+    return Checkpoint(store, f"{run_folder}/checkpoints/attempt{attempt:04d}-step{step:07d}")
+
+
+def list_checkpoints(store: Store, run_folder: str) -> dict[Checkpoint, bool]:
+    """Newest first, each with whether it was committed."""
+    keys = store.sizes(f"{run_folder}/checkpoints")
+    names = {*store.folders(f"{run_folder}/checkpoints")}
+    found = {
+        Checkpoint(store, f"{run_folder}/checkpoints/{name}"): f"{name}/{MANIFEST}" in keys
+        for name in names
+        if re.fullmatch(r"attempt\d+-step\d+", name)
+    }
+    return dict(sorted(found.items(), key=lambda item: item[0].order, reverse=True))

@@ -1,0 +1,102 @@
+"""Flags from the settings' dataclasses, in every spelling that people and MLflow use."""
+
+import argparse
+import difflib
+import re
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import fields
+from decimal import Decimal, InvalidOperation
+from typing import Any, NoReturn, get_args
+
+from nanochat.config import Execution, Experiment, flag
+from nanochat.errors import UserError
+from nanochat.presets import PRESETS
+
+_SWITCH_VALUES = {
+    "1": True,
+    "true": True,
+    "yes": True,
+    "on": True,
+    "0": False,
+    "false": False,
+    "no": False,
+    "off": False,
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word) for word in _or_argv(args)]
+        parsed, unknown = super().parse_known_args(words, namespace)
+        if unknown:
+            close = difflib.get_close_matches(unknown[0].partition("=")[0], self._option_string_actions, 1)
+            self.error(f"unknown argument {unknown[0]}" + (f" (did you mean {close[0]}?)" if close else ""))
+        return parsed, unknown
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def _or_argv(args: list[str] | None) -> list[str]:
+    return sys.argv[1:] if args is None else args
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in _SWITCH_VALUES:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither on nor off; use 1 or 0")
+    return _SWITCH_VALUES[text.lower()]
+
+
+def _switch_or_auto(text: str) -> bool | None:
+    return None if text.lower() == "auto" else switch(text)
+
+
+def whole_number(text: str) -> int:
+    """Also as `1e6` or `12.0`."""
+    try:
+        number = Decimal(text)
+        if number.is_finite() and number.adjusted() < 19 and number == int(number):
+            return int(number)
+    except InvalidOperation:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at most 19 digits")
+
+
+def add_switch(parser: Any, name: str, help: str, convert: Callable[[str], Any] = switch, default: Any = False) -> None:
+    parser.add_argument(name, nargs="?", const=True, default=default, type=convert, metavar="0|1", help=help)
+
+
+def add_fields(parser: Any, settings: type, only: Collection[str] | None = None) -> None:
+    """A flag that is not given stays out of the result, so that a preset's value can stand."""
+    for spec in fields(settings):
+        if only is not None and spec.name not in only:
+            continue
+        kinds = get_args(spec.type) or (spec.type,)
+        help = spec.metadata["help"] + ("" if spec.default is None else f" (default: {spec.default})")
+        if bool in kinds:
+            add_switch(parser, flag(spec.name), help, _switch_or_auto if len(kinds) > 1 else switch, argparse.SUPPRESS)
+        else:
+            convert, name = {int: (whole_number, "N"), float: (float, "X"), str: (str, "TEXT")}[kinds[0]]
+            name = "|".join(spec.metadata.get("choices", [name]))
+            parser.add_argument(flag(spec.name), type=convert, default=argparse.SUPPRESS, metavar=name, help=help)
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--preset", choices=PRESETS, help="start from these settings; any flag overrides them")
+    add_fields(parser.add_argument_group("experiment (fixed for the run)"), Experiment)
+    add_fields(parser.add_argument_group("execution (may change on resume)"), Execution)
+
+
+def read_fields(settings: Any, values: dict[str, Any]) -> Any:
+    return settings(**{spec.name: values[spec.name] for spec in fields(settings) if spec.name in values})
+
+
+def read_settings(arguments: argparse.Namespace) -> tuple[Experiment, Execution]:
+    values = PRESETS.get(arguments.preset, {}) | vars(arguments)
+    if "target_flops" in arguments and "num_iterations" not in arguments:
+        values.pop("num_iterations", None)  # the user's horizon, not the preset's
+    return read_fields(Experiment, values), read_fields(Execution, values)

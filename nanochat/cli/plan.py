@@ -1,0 +1,23 @@
+"""Show what a run would be; needs no data."""
+
+import argparse
+from dataclasses import asdict
+from typing import Any
+
+from nanochat.cli.flags import add_settings, read_settings
+from nanochat.tracking.console import Terminal
+
+add_arguments = add_settings
+
+
+def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
+    experiment, _ = read_settings(arguments)
+    from nanochat.plan import make_plan
+
+    plan = make_plan(experiment)
+    shown = ("depth", "max_seq_len", "vocab_size", "window_pattern", "target_param_data_ratio")
+    result = {name: getattr(experiment, name) for name in shown} | asdict(plan)
+    result |= {"total_tokens": plan.tokens, "total_flops": float(plan.tokens * plan.flops_per_token)}
+    if not arguments.json:
+        terminal.fields({key: f"{value:.4g}" if isinstance(value, float) else value for key, value in result.items()})
+    return result

@@ -1,0 +1,27 @@
+"""Fetch, tokenize and pack a run's data ahead of time; needs no GPU."""
+
+import argparse
+from typing import Any
+
+from nanochat.cli.flags import add_settings, read_settings
+from nanochat.stop import Stop
+from nanochat.tracking.console import Terminal
+
+add_arguments = add_settings
+
+
+def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
+    experiment, _ = read_settings(arguments)
+    stop = Stop()
+    with stop.on_signals(), stop.at_once(), terminal.showing_progress():
+        from nanochat.data.prepare import prepare
+        from nanochat.data.sources import find_source
+        from nanochat.plan import make_plan
+
+        plan = make_plan(experiment)
+        source = find_source(experiment.data, experiment.num_data_shards, plan.tokens)
+        terminal.say(source.description)
+        result = prepare(source, experiment, plan, terminal.progress).describe()
+    if not arguments.json:
+        terminal.fields(result)
+    return result

@@ -1,0 +1,64 @@
+"""Show one run, also while it trains."""
+
+import argparse
+from typing import Any
+
+from nanochat.cli.stores import add_store, open_store
+from nanochat.run import Run
+from nanochat.tracking.console import Terminal, dollars, duration, figure
+from nanochat.tracking.summary import summarize
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", help="the run's name")
+    add_store(parser)
+
+
+def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
+    store = open_store(arguments.store)
+    summary = summarize(Run(store, arguments.name).history())
+    if not arguments.json:
+        print_summary(summary, store.uri, terminal)
+        terminal.say("")
+        columns = ["attempt", "status", "steps", "time", "cost", "hardware", "reason"]
+        terminal.table(columns, [_attempt_row(attempt) for attempt in summary["attempts"]])
+        terminal.samples(summary["samples"])
+    return summary
+
+
+def print_summary(summary: dict[str, Any], store_uri: str, terminal: Terminal) -> None:
+    speed = f"{figure(summary['tok_per_sec'], ',.0f')} tok/s, MFU {figure(summary['mfu'], '.1%', 'unknown')}"
+    terminal.fields(
+        {
+            "run": summary["name"],
+            "status": f"{summary['status']}, step {summary['step']} of {summary['num_iterations']}",
+            "val_bpb": "-"
+            if summary["val_bpb"] is None
+            else f"{summary['val_bpb']:.4f} at step {summary['val_bpb_step']}",
+            "speed": f"{speed}, peak memory {figure(summary['peak_memory_gb'], '.1f')} GB",
+            "time": duration(summary["wall_s"]),
+            "cost": dollars(summary["cost_usd"]) + (" (needs --price-per-hour)" if summary["cost_usd"] is None else ""),
+            "checkpoint": f"{store_uri}/{summary['checkpoint']}" if summary["checkpoint"] else "-",
+            "weights": summary["weights_sha256"] or "-",
+        }
+    )
+    if projection := summary["projection"]:
+        terminal.say(
+            f"Dry run: a device batch of {projection['device_batch_size']} fits, and a step takes "
+            f"{projection['step_s']:.3f} s.\nProjected full run: {projection['full_steps']:,} steps in "
+            f"{projection['projected_minutes']:,.1f} minutes, cost {dollars(projection['projected_cost_usd'])}; "
+            "set-up and evaluation come on top.",
+            "bold",
+        )
+
+
+def _attempt_row(attempt: dict[str, Any]) -> list[object]:
+    return [
+        attempt["attempt"],
+        attempt["status"],
+        f"{attempt['from_step']}-{attempt['to_step']}",
+        duration(attempt["wall_s"]),
+        dollars(attempt["cost_usd"]),
+        (attempt["runtime"] or {}).get("hardware", "-"),
+        attempt["reason"] or "",
+    ]

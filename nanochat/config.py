@@ -1,0 +1,126 @@
+"""Settings. Each field is a command-line flag and an MLflow parameter of the same name."""
+
+import math
+import operator
+import os
+import re
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from nanochat.errors import UserError
+
+AUTO = -1  # derive the value
+NEVER = -1  # for an "every"
+MIN_VOCAB_SIZE = 256 + 9  # the bytes and the special tokens
+
+_LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
+
+
+def home() -> Path:
+    """The folder of caches and of the default store."""
+    return Path(os.environ.get("NANOCHAT_HOME") or "~/.cache/nanochat").expanduser().absolute()
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def setting(default: Any, help: str, **rules: Any) -> Any:
+    """A field with its help and rules: `at_least`, `above`, `at_most`, `choices`, and `also` for an exempt value."""
+    return field(default=default, metadata={"help": help, **rules})
+
+
+def every(default: int, what: str) -> Any:
+    return setting(default, f"steps between {what}, and at the last step; -1 for never", at_least=1, also=NEVER)
+
+
+def check_rules(settings: Any) -> None:
+    for spec in fields(settings):
+        value, rules = getattr(settings, spec.name), spec.metadata
+        if value is None or value == rules.get("also"):
+            continue
+        problem = None
+        if isinstance(value, float) and not math.isfinite(value):
+            problem = "a finite number"
+        elif "choices" in rules and value not in rules["choices"]:
+            problem = "one of " + ", ".join(rules["choices"])
+        for limit, holds in _LIMITS.items():
+            if not problem and limit in rules and not holds(value, rules[limit]):
+                problem = f"{limit.replace('_', ' ')} {rules[limit]}"
+        if problem:
+            also = f", or {rules['also']}" if "also" in rules else ""
+            raise UserError(f"{flag(spec.name)} is {value!r}; it must be {problem}{also}.")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """What a run computes. Fixed for the life of the run."""
+
+    depth: int = setting(12, "layers; width, batch and horizon follow from it", at_least=1, at_most=256)
+    aspect_ratio: int = setting(64, "width per layer", at_least=1, at_most=4096)
+    head_dim: int = setting(128, "width of an attention head, a multiple of 8", at_least=8, at_most=256)
+    max_seq_len: int = setting(2048, "context in tokens", at_least=2, at_most=2**20)
+    window_pattern: str = setting("SSSL", "attention windows, repeated over the layers: S short, L long")
+    vocab_size: int = setting(32768, "tokens, special ones included", at_least=MIN_VOCAB_SIZE, at_most=2**20)
+
+    data: str = setting("climbmix", "climbmix, fineweb-edu, builtin, or a folder of parquet shards")
+    num_data_shards: int = setting(
+        AUTO, "training shards; -1 for all of a folder, or what the run needs of a data set", at_least=1, also=AUTO
+    )
+    eval_tokens: int = setting(80 * 2**19, "validation tokens in the last val_bpb pass", at_least=1)
+    seed: int = setting(0, "seed of the initial weights", at_least=0, at_most=2**63 - 1)
+
+    num_iterations: int = setting(AUTO, "steps; -1 to derive them", at_least=1, also=AUTO)
+    target_flops: float = setting(AUTO, "derive the steps from this many FLOPs; -1 not to", above=0, also=AUTO)
+    target_param_data_ratio: float = setting(10.5, "tokens per scaling parameter", at_least=0.001, at_most=10**6)
+    total_batch_size: int = setting(AUTO, "tokens in a step; -1 to derive them", at_least=1, also=AUTO)
+
+    embedding_lr: float = setting(0.3, "AdamW rate of the embedding", at_least=0)
+    unembedding_lr: float = setting(0.008, "AdamW rate of the output head", at_least=0)
+    matrix_lr: float = setting(0.02, "Muon rate of the matrices in the blocks", at_least=0)
+    scalar_lr: float = setting(0.5, "AdamW rate of the per-layer scalars", at_least=0)
+    weight_decay: float = setting(0.28, "Muon's decay at depth 12", at_least=0)
+    warmup_steps: int = setting(40, "steps over which the rates rise", at_least=0)
+    warmdown_ratio: float = setting(0.65, "share of the run over which the rates fall", at_least=0, at_most=1)
+    final_lr_frac: float = setting(0.05, "share of the rates left at the end", at_least=0, at_most=1)
+
+    def __post_init__(self) -> None:
+        check_rules(self)
+        object.__setattr__(self, "window_pattern", self.window_pattern.upper())
+        if not re.fullmatch("[SL]+", self.window_pattern):
+            raise UserError(f"--window-pattern is {self.window_pattern!r}; use the letters S and L, as in SSSL.")
+        if self.head_dim % 8:
+            raise UserError(f"--head-dim is {self.head_dim}; attention kernels need a multiple of 8, such as 64.")
+        if self.eval_tokens < self.max_seq_len:
+            raise UserError(f"--eval-tokens is {self.eval_tokens}, less than one row; use at least {self.max_seq_len}.")
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How one attempt at a run executes. Any of it may change on resume."""
+
+    run_name: str | None = setting(None, "the same name resumes; by default it is derived from settings and code")
+    store: str | None = setting(None, "folder that holds the runs; by default NANOCHAT_HOME")
+
+    device: str = setting("auto", "auto is CUDA, then MPS, then CPU", choices=("auto", "cuda", "mps", "cpu"))
+    dtype: str = setting("auto", "auto is bfloat16 where the hardware has it", choices=("auto", "bfloat16", "float32"))
+    compile: bool | None = setting(None, "torch.compile; by default on when the run is long enough to repay it")
+    device_batch_size: int = setting(32, "most rows in one forward pass", at_least=1)
+
+    eval_every: int = every(250, "val_bpb passes")
+    core_metric_every: int = every(2500, "CORE evaluations")
+    core_metric_max_per_task: int = setting(500, "examples per CORE task; -1 for all", at_least=1, also=-1)
+    sample_every: int = every(2500, "greedy samples")
+    save_every: int = setting(
+        NEVER, "steps between checkpoints, besides those by the clock and at the end", at_least=1, also=NEVER
+    )
+    save_minutes: float = setting(5.0, "minutes between checkpoints; -1 for never", above=0, also=NEVER)
+
+    tracking: bool = setting(True, "log to MLflow, at MLFLOW_TRACKING_URI or else in ./mlflow.db")
+    upload_checkpoint: bool = setting(False, "also log the final checkpoint as an MLflow artifact")
+    price_per_hour: float | None = setting(None, "dollars per hour for this machine; unknown by default", at_least=0)
+    dry_run: bool = setting(False, "end by projecting the full-length run from the steps measured")
+
+    def __post_init__(self) -> None:
+        check_rules(self)

@@ -1,0 +1,82 @@
+"""Packed rows on disk. The first n rows never depend on how many follow, so a longer set serves a shorter run."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from nanochat.data.packing import Row
+from nanochat.errors import require_format
+from nanochat.progress import Progress
+from nanochat.storage import atomic_path, file_sha256, json_bytes
+
+FORMAT = 1
+TOKENS, COUNTS, MANIFEST = "tokens.bin", "counts.bin", "manifest.json"
+_COUNT_TYPE = np.dtype([("documents", "<u4"), ("repeated", "<u4"), ("tokens", "<u8")])
+
+
+@dataclass(frozen=True)
+class Rows:
+    tokens: np.ndarray  # (rows, context + 1), memory-mapped
+    sha256: str
+    documents: int
+    repeated_documents: int
+    source_tokens: int  # of those documents, cropped parts included
+    corpus_documents: int
+
+
+def write_rows(
+    folder: Path, rows: Iterator[Row], count: int, vocab_size: int, corpus_documents: int, what: str, progress: Progress
+) -> None:
+    dtype = "<u2" if vocab_size <= 2**16 else "<u4"
+    digest, row_length = hashlib.sha256(), 0
+    with (
+        atomic_path(folder / TOKENS) as tokens_path,
+        atomic_path(folder / COUNTS) as counts_path,
+        tokens_path.open("wb") as tokens_file,
+        counts_path.open("wb") as counts_file,
+    ):
+        for done, (tokens, documents) in enumerate(itertools.islice(rows, count), 1):
+            data, row_length = tokens.astype(dtype).tobytes(), len(tokens)
+            digest.update(data)
+            tokens_file.write(data)
+            counts = (len(documents), sum(d.repeated for d in documents), sum(d.length for d in documents))
+            counts_file.write(np.array(counts, dtype=_COUNT_TYPE).tobytes())
+            if done % 256 == 0 or done == count:
+                progress(what, done, count)
+    manifest = {
+        "format": FORMAT,
+        "rows": count,
+        "row_length": row_length,
+        "dtype": dtype,
+        "corpus_documents": corpus_documents,
+        "sha256": {TOKENS: digest.hexdigest(), COUNTS: file_sha256(folder / COUNTS)},
+    }
+    with atomic_path(folder / MANIFEST) as path:
+        path.write_bytes(json_bytes(manifest))
+
+
+def open_rows(folder: Path, count: int) -> Rows:
+    """The first `count` rows. Damage raises OSError, ValueError or KeyError."""
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    require_format(manifest["format"], FORMAT, str(folder))
+    shape = (manifest["rows"], manifest["row_length"])
+    tokens = np.memmap(folder / TOKENS, manifest["dtype"], mode="r", shape=shape)[:count]
+
+    digest = hashlib.sha256()
+    with (folder / TOKENS).open("rb") as file:  # read rather than mapped, so that memory stays level
+        while chunk := file.read(min(2**22, tokens.nbytes - file.tell())):
+            digest.update(chunk)
+        sha256 = digest.hexdigest()
+        while chunk := file.read(2**22):
+            digest.update(chunk)
+    if {TOKENS: digest.hexdigest(), COUNTS: file_sha256(folder / COUNTS)} != manifest["sha256"]:
+        raise ValueError("a checksum is wrong")
+
+    counts = np.fromfile(folder / COUNTS, _COUNT_TYPE, count)
+    documents, repeated, source_tokens = (int(counts[name].sum()) for name in ("documents", "repeated", "tokens"))
+    return Rows(tokens, sha256, documents, repeated, source_tokens, manifest["corpus_documents"])

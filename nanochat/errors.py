@@ -1,0 +1,24 @@
+"""The ways in which a command ends other than by finishing, and their exit codes."""
+
+EXIT_FAILED = 1
+EXIT_USAGE = 2
+EXIT_RESUMABLE = 75  # EX_TEMPFAIL
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message names the cause and the remedy."""
+
+
+class RunFailed(Exception):
+    """A failure whose message says enough without a traceback."""
+
+
+class Interrupted(BaseException):
+    """A request to stop. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+
+def require_format(found: object, supported: int, what: str) -> None:
+    if not isinstance(found, int) or found > supported:
+        raise UserError(
+            f"{what} has format {found!r} and this version reads up to {supported}. Upgrade nanochat to open it."
+        )

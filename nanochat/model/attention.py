@@ -1,0 +1,49 @@
+"""Causal attention kernels. Each maps q, k, v of shape (B, T, heads, head_dim) to the shape of q.
+
+Position i sees j where 0 <= i - j <= window. k and v may have fewer heads than q.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+Kernel = Callable[[Tensor, Tensor, Tensor, int], Tensor]
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """Runs anywhere. SDPA has no window, so a short one takes a mask."""
+    if window >= q.size(1) - 1:
+        return masked_attention(q, k, v, None)
+    positions = torch.arange(q.size(1), device=q.device)
+    return masked_attention(q, k, v, visible(positions, positions, window))
+
+
+def torch_flash(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """The windowed flash kernel built into torch: CUDA, Ampere and newer, 16-bit."""
+    B, T, heads, _ = q.shape
+    if k.size(2) < heads:  # torch 2.11 has no enable_gqa here
+        k, v = (x.repeat_interleave(heads // x.size(2), dim=2) for x in (k, v))
+    starts = torch.arange(0, (B + 1) * T, T, dtype=torch.int32, device=q.device)
+    left = window if window < T - 1 else -1
+    y = varlen_attn(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), starts, starts, T, T, window_size=(left, 0))
+    assert isinstance(y, Tensor)
+    return y.view(q.shape)
+
+
+KERNELS: dict[str, Kernel] = {"sdpa": sdpa, "torch-flash": torch_flash}
+
+
+def visible(queries: Tensor, keys: Tensor, window: int) -> Tensor:
+    """The mask (..., queries, keys) for these positions."""
+    distance = queries[..., :, None] - keys[..., None, :]
+    return (distance >= 0) & (distance <= window)
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """SDPA in this module's layout; plainly causal without a mask."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=k.size(1) < q.size(1))
+    return y.transpose(1, 2)

@@ -1,0 +1,55 @@
+"""What the model must remember of earlier tokens to continue without running them again."""
+
+import torch
+from torch import Tensor
+
+from nanochat.model.attention import Kernel, masked_attention, visible
+
+_UNSEEN = 2**40  # a position after every query's, which hides the slot
+
+
+class KVCache:
+    """For a batch of rows of different lengths. Each pass fills the same slots in every row, padding included."""
+
+    def __init__(self, rows: int, capacity: int, device: torch.device) -> None:
+        self.lengths = torch.zeros(rows, dtype=torch.long, device=device)  # real tokens so far
+        self.slot_positions = torch.full((rows, capacity), _UNSEEN, device=device)
+        self.used = 0
+        self.last_embedding: Tensor | None = None  # (B, 1, C), for the smear
+        self.layers: dict[int, Tensor] = {}  # keys and values, (2, B, capacity, kv_heads, head_dim)
+
+    def begin(self, count: int) -> Tensor:
+        """Give the next `count` slots their positions, (B, count)."""
+        positions = self.lengths[:, None] + torch.arange(count, device=self.lengths.device)
+        self.slot_positions[:, self.used : self.used + count] = positions
+        return positions
+
+    def attend(self, layer: int, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+        start, end = self.used, self.used + q.size(1)
+        if layer not in self.layers:
+            self.layers[layer] = k.new_empty(2, *self.slot_positions.shape, *k.shape[2:])
+        keys, values = self.layers[layer][:, :, :end]
+        keys[:, start:], values[:, start:] = k, v
+        if start == 0:  # nothing cached yet, and padding comes last, so the fast kernel is right
+            return kernel(q, k, v, window)
+        mask = visible(self.slot_positions[:, start:end], self.slot_positions[:, :end], window)
+        return masked_attention(q, keys, values, mask[:, None])
+
+    def finish(self, embeddings: Tensor, lengths: Tensor | None) -> None:
+        """Close a pass in which only the first `lengths` tokens of each row (at least one) were real."""
+        rows, count, _ = embeddings.shape
+        self.lengths = self.lengths + (count if lengths is None else lengths)
+        if lengths is None:
+            self.last_embedding = embeddings[:, -1:]
+        else:
+            self.last_embedding = embeddings[torch.arange(rows, device=lengths.device), lengths - 1, None]
+            self.slot_positions.masked_fill_(self.slot_positions >= self.lengths[:, None], _UNSEEN)
+        self.used += count
+
+    def select(self, rows: Tensor) -> None:
+        """Keep these rows. One that is named several times can then be continued in several ways."""
+        self.lengths, self.slot_positions = self.lengths[rows], self.slot_positions[rows]
+        if self.last_embedding is not None:
+            self.last_embedding = self.last_embedding[rows]
+        for layer, stored in self.layers.items():
+            self.layers[layer] = stored.index_select(1, rows)

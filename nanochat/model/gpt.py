@@ -1,0 +1,221 @@
+"""nanochat's GPT. Shapes: B rows, T positions, C width, H heads, D head width, V vocabulary.
+
+This is the file to edit. Sizes, FLOPs, checkpoints and tracking all follow from the modules here.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nanochat.model import loss
+from nanochat.model.attention import Kernel, sdpa
+from nanochat.model.cache import KVCache
+
+SMEAR_CHANNELS = 24
+VALUE_GATE_CHANNELS = 12
+ROTARY_BASE = 100_000
+QK_SCALE = 1.2
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    depth: int
+    width: int
+    heads: int
+    kv_heads: int
+    context: int
+    vocab_size: int
+    window_pattern: str
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def table_rows(self) -> int:
+        return round_up(self.vocab_size, 64)
+
+    def window(self, layer: int) -> int:
+        """How many earlier positions the layer sees."""
+        short = self.window_pattern[layer % len(self.window_pattern)] == "S" and layer != self.depth - 1
+        return round_up(math.ceil(self.context / 4), 128) if short else self.context
+
+    def has_value_embedding(self, layer: int) -> bool:
+        return (self.depth - 1 - layer) % 2 == 0
+
+
+def round_up(value: int, multiple: int) -> int:
+    return math.ceil(value / multiple) * multiple
+
+
+def rms(x: Tensor) -> Tensor:
+    return F.rms_norm(x, (x.size(-1),))
+
+
+def rotary_angles(positions: Tensor, head_dim: int, dtype: torch.dtype) -> Tensor:
+    """cos and sin, (2, ..., T, 1, D/2). Computed for each pass, so that no prompt outgrows a table."""
+    speeds = ROTARY_BASE ** (-torch.arange(0, head_dim, 2, device=positions.device, dtype=torch.float32) / head_dim)
+    angles = positions[..., None, None] * speeds
+    return torch.stack([angles.cos(), angles.sin()]).to(dtype)
+
+
+def rotate(x: Tensor, rotary: Tensor) -> Tensor:
+    (a, b), (cos, sin) = x.chunk(2, dim=-1), rotary
+    return torch.cat([a * cos + b * sin, b * cos - a * sin], dim=-1)
+
+
+class Linear(nn.Module):
+    """No bias. The weight stays in float32 and is cast for each product."""
+
+    def __init__(self, inputs: int, outputs: int, uniform: tuple[float, float] = (0.0, 0.0)) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs).uniform_(*uniform))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(x.dtype))
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        C, D, u = config.width, config.head_dim, math.sqrt(3 / config.width)
+        self.head_dim, self.window = D, config.window(layer)
+        self.q = Linear(C, config.heads * D, (-u, u))
+        self.k = Linear(C, config.kv_heads * D, (-u, u))
+        self.v = Linear(C, config.kv_heads * D, (-u, u))
+        self.out = Linear(C, C)
+        if config.has_value_embedding(layer):
+            self.value_gate = Linear(VALUE_GATE_CHANNELS, config.kv_heads, (0, 0.02))
+
+    def forward(self, h: Tensor, value_embedding: Tensor | None, rotary: Tensor, attend: Kernel) -> Tensor:
+        q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in (self.q(h), self.k(h), self.v(h)))  # (B, T, H, D)
+        if value_embedding is not None:
+            gate = 3 * torch.sigmoid(self.value_gate(h[..., :VALUE_GATE_CHANNELS]))  # (B, T, H)
+            v = v + gate[..., None] * value_embedding.view(v.shape)
+        q, k = QK_SCALE * rms(rotate(q, rotary)), QK_SCALE * rms(rotate(k, rotary))
+        return self.out(attend(q, k, v, self.window).flatten(2))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        C, u = config.width, math.sqrt(3 / config.width)
+        self.up = Linear(C, 4 * C, (-0.4 * u, 0.4 * u))
+        self.down = Linear(4 * C, C)
+
+    def forward(self, h: Tensor) -> Tensor:
+        return self.down(F.relu(self.up(h)).square())
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        fraction = layer / max(config.depth - 1, 1)
+        self.resid_lambda = nn.Parameter(torch.tensor(1.15 - 0.10 * fraction))
+        self.x0_lambda = nn.Parameter(torch.tensor(0.20 - 0.15 * fraction))
+        self.attention = Attention(config, layer)
+        self.mlp = MLP(config)
+
+    def forward(self, x: Tensor, x0: Tensor, value_embedding: Tensor | None, rotary: Tensor, attend: Kernel) -> Tensor:
+        x = self.resid_lambda * x + self.x0_lambda * x0
+        x = x + self.attention(rms(x), value_embedding, rotary, attend)
+        return x + self.mlp(rms(x))
+
+
+class GPT(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.dtype = torch.float32  # of activations
+        self.kernel: Kernel = sdpa
+        C, V, u = config.width, config.table_rows, math.sqrt(3 / config.width)
+
+        self.embedding = _table(torch.empty(V, C).normal_(0, 0.8))
+        self.smear_gate = Linear(SMEAR_CHANNELS, 1, (0, 0.02))
+        self.smear_lambda = nn.Parameter(torch.tensor(0.0))
+        self.value_embeddings = nn.ModuleDict(
+            {
+                str(layer): _table(torch.empty(V, config.kv_heads * config.head_dim).uniform_(-u, u))
+                for layer in range(config.depth)
+                if config.has_value_embedding(layer)
+            }
+        )
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.depth))
+        self.backout_lambda = nn.Parameter(torch.tensor(0.2))
+        self.head = Linear(C, V)
+        nn.init.normal_(self.head.weight, 0, 0.001)
+
+    def forward(self, tokens: Tensor, cache: KVCache | None = None, lengths: Tensor | None = None) -> Tensor:
+        """The head's input, (B, T) -> (B, T, C). A cache is continued, and `lengths` tells it where padding starts."""
+        positions = cache.begin(tokens.size(1)) if cache else torch.arange(tokens.size(1), device=tokens.device)
+        rotary = rotary_angles(positions, self.config.head_dim, self.dtype)
+
+        x0, embeddings = self.smear(self.embedding(tokens).to(self.dtype), cache.last_embedding if cache else None)
+        x = x_mid = x0
+        for layer, block in enumerate(self.blocks):
+            value_embedding = None
+            if self.config.has_value_embedding(layer):
+                value_embedding = self.value_embeddings[str(layer)](tokens).to(self.dtype)
+            attend = partial(cache.attend, layer, self.kernel) if cache else self.kernel
+            x = block(x, x0, value_embedding, rotary, attend)
+            if layer == self.config.depth // 2:
+                x_mid = x
+        if cache:
+            cache.finish(embeddings, lengths)
+        return self.back_out(x, x_mid)
+
+    def smear(self, looked_up: Tensor, before: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The normalised embeddings with a share of their predecessors mixed in, and without."""
+        x = rms(looked_up)
+        previous = torch.cat([torch.zeros_like(x[:, :1]) if before is None else before, x[:, :-1]], dim=1)
+        return x + self.smear_lambda * torch.sigmoid(self.smear_gate(x[..., :SMEAR_CHANNELS])) * previous, x
+
+    def back_out(self, x: Tensor, x_mid: Tensor) -> Tensor:
+        return rms(x - self.backout_lambda * x_mid)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(..., C) -> (..., vocab_size), in float32."""
+        return loss.capped_logits(hidden, self.head.weight, self.config.vocab_size)
+
+    def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """(..., C), (...) -> (...)."""
+        losses = loss.token_losses(hidden.flatten(0, -2), self.head.weight, targets.flatten(), self.config.vocab_size)
+        return losses.view(targets.shape)
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.weight.device
+
+    def place(self, device: torch.device, dtype: torch.dtype, kernel: Kernel) -> "GPT":
+        self.dtype, self.kernel = dtype, kernel
+        for module in self.modules():
+            if isinstance(module, nn.Embedding):
+                module.to(torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
+        return self.to(device)
+
+    def compile_regions(self, **options: Any) -> None:
+        """Compile piece by piece, not as one graph.
+
+        Layers of one kind then share their code, so that depth adds no compile time, and the table lookups
+        stay outside: their compiled backward pass adds in no fixed order, which would make resume inexact.
+        """
+        for block in self.blocks:
+            block.compile(dynamic=False, **options)
+        for name in ("smear", "back_out", "token_losses"):
+            setattr(self, name, torch.compile(getattr(self, name), dynamic=False, **options))
+
+
+def _table(weight: Tensor) -> nn.Embedding:
+    return nn.Embedding.from_pretrained(weight, freeze=False)
+
+
+def seeded_model(config: ModelConfig, seed: int) -> GPT:
+    """Drawn on the CPU, so that a seed means the same weights on every device."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return GPT(config)

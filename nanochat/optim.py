@@ -1,0 +1,165 @@
+"""Muon for the matrices inside the blocks, AdamW for the rest."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanochat.config import Experiment
+from nanochat.errors import UserError
+from nanochat.model.gpt import GPT
+from nanochat.plan import Rates
+
+POLAR_EXPRESS = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+NORMUON_BETA = 0.9
+
+
+@dataclass(frozen=True)
+class AdamW:
+    lr: float
+    betas: tuple[float, float]
+    decay: float
+
+
+def adamw_rules(experiment: Experiment, width: int, batch_lr_scale: float) -> dict[str, AdamW]:
+    """By pattern of parameter name; the first match applies. A matrix in a block that matches none uses Muon."""
+    table_scale = batch_lr_scale * math.sqrt(768 / width)
+    scalar_lr = batch_lr_scale * experiment.scalar_lr
+    mixing = AdamW(0.2, (0.8, 0.95), 0.0)
+    return {
+        "head.*": AdamW(experiment.unembedding_lr * table_scale, (0.8, 0.96), 0.01),
+        "embedding.*": AdamW(experiment.embedding_lr * table_scale, (0.8, 0.995), 0.001),
+        "value_embeddings.*": AdamW(0.5 * experiment.embedding_lr * table_scale, (0.8, 0.995), 0.01),
+        "*.resid_lambda": AdamW(0.01 * scalar_lr, (0.8, 0.95), 0.05),
+        "*.x0_lambda": AdamW(scalar_lr, (0.96, 0.95), 0.0),
+        "smear_*": mixing,
+        "backout_lambda": mixing,
+    }
+
+
+def adamw_update(weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, settings: Tensor) -> None:
+    """In float32, whatever the tensors are kept in."""
+    lr, beta1, beta2, decay, correction1, correction2 = settings
+    grad = grad.float()
+    new_mean = mean.float().lerp(grad, 1 - beta1)
+    new_square = square.float().lerp(grad.square(), 1 - beta2)
+    direction = (new_mean / correction1) / ((new_square / correction2).sqrt() + 1e-10)
+    weight.copy_(weight.float() * (1 - lr * decay) - lr * direction)
+    mean.copy_(new_mean)
+    square.copy_(new_square)
+
+
+def muon_update(
+    weight: Tensor, grad: Tensor, momentum: Tensor, variance: Tensor, settings: Tensor, dtype: torch.dtype
+) -> None:
+    """For a stack of matrices of one shape, (K, rows, columns)."""
+    lr, mu, decay = settings
+    rows, columns = weight.shape[1:]
+    momentum.lerp_(grad, 1 - mu)
+    x = orthogonalize(grad.lerp(momentum, mu).to(dtype)).float()
+    x = x * (math.sqrt(min(rows, columns)) / _norm(x).clamp_min(1e-6))
+
+    # NorMuon: even out the update over the neurons, keeping its size.
+    variance.lerp_(x.square().mean(dim=-1 if rows >= columns else -2, keepdim=True), 1 - NORMUON_BETA)
+    evened = x * variance.clamp_min(1e-10).rsqrt()
+    x = evened * (_norm(x) / _norm(evened).clamp_min(1e-10))
+
+    # Cautious decay: only where it pulls the same way as the update.
+    weight.sub_(lr * (x + decay * weight * (x * weight >= 0)))
+
+
+def orthogonalize(x: Tensor) -> Tensor:
+    rows, columns = x.shape[1:]
+    x = x * (_norm(x) / math.sqrt(rows) / x.norm(dim=-1, keepdim=True).clamp_min(1e-6))
+    x = x / (1.01 * _norm(x) + 1e-6)
+    for a, b, c in POLAR_EXPRESS:
+        gram = x.mT @ x if rows > columns else x @ x.mT  # the smaller of the two
+        polynomial = b * gram + c * (gram @ gram)
+        x = a * x + (x @ polynomial if rows > columns else polynomial @ x)
+    return x
+
+
+def _norm(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True)
+
+
+class Group:
+    """Parameters that one call updates. Several are kept as slices of one stack, which saves launches."""
+
+    def __init__(self, parameters: dict[str, torch.nn.Parameter], rule: AdamW | None) -> None:
+        self.parameters, self.rule = parameters, rule
+        self.weights = torch.stack([parameter.detach() for parameter in parameters.values()])
+        for parameter, weight in zip(parameters.values(), self.weights, strict=True):
+            parameter.data = weight
+        if rule:
+            self.buffers = {"mean": torch.zeros_like(self.weights), "square": torch.zeros_like(self.weights)}
+        else:
+            count, rows, columns = self.weights.shape
+            variance = self.weights.new_zeros((count, rows, 1) if rows >= columns else (count, 1, columns))
+            self.buffers = {"momentum": torch.zeros_like(self.weights), "variance": variance}
+
+    def take_gradients(self) -> Tensor:
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters.values()]
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        return torch.stack(grads) if len(grads) > 1 else grads[0][None]
+
+
+class Optimizer:
+    def __init__(self, model: GPT, experiment: Experiment, batch_lr_scale: float) -> None:
+        self.matrix_lr = experiment.matrix_lr * batch_lr_scale
+        self.muon_dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float32
+        self.adamw_update, self.muon_update = adamw_update, muon_update
+        rules = adamw_rules(experiment, model.config.width, batch_lr_scale)
+        grouped: dict[tuple[Any, ...], dict[str, torch.nn.Parameter]] = defaultdict(dict)
+        for name, parameter in model.named_parameters():
+            rule = next((rule for pattern, rule in rules.items() if fnmatch(name, pattern)), None)
+            if rule is None and not (name.startswith("blocks.") and parameter.ndim == 2):
+                raise UserError(f"No optimizer rule covers the parameter {name}. Add one to adamw_rules in optim.py.")
+            too_large_to_stack = rule is not None and parameter.ndim > 1
+            grouped[rule, parameter.shape, name if too_large_to_stack else None][name] = parameter
+        self.groups = [Group(parameters, key[0]) for key, parameters in grouped.items()]
+
+    def compile(self) -> None:
+        self.adamw_update = torch.compile(adamw_update, dynamic=False, fullgraph=True)
+        self.muon_update = torch.compile(muon_update, dynamic=False, fullgraph=True)
+
+    @torch.no_grad()
+    def step(self, step: int, rates: Rates) -> None:
+        """Update the weights and clear their gradients. `step` counts from 0."""
+        for group in self.groups:
+            # Settings travel as a tensor, so that a new rate compiles nothing.
+            settings = torch.tensor(self._settings(group, step, rates), pin_memory=group.weights.is_cuda)
+            settings = settings.to(group.weights.device, non_blocking=group.weights.is_cuda)
+            arguments = (group.weights, group.take_gradients())
+            if group.rule:
+                self.adamw_update(*arguments, **group.buffers, settings=settings)
+            else:
+                self.muon_update(*arguments, **group.buffers, settings=settings, dtype=self.muon_dtype)
+
+    def _settings(self, group: Group, step: int, rates: Rates) -> list[float]:
+        if rule := group.rule:
+            corrections = (1 - beta ** (step + 1) for beta in rule.betas)
+            return [rule.lr * rates.lr_multiplier, *rule.betas, rule.decay, *corrections]
+        rows, columns = group.weights.shape[1:]
+        lr = self.matrix_lr * math.sqrt(max(1, rows / columns))
+        return [lr * rates.lr_multiplier, rates.muon_momentum, rates.muon_weight_decay]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Every buffer, whole, as `PARAMETER.BUFFER`. These are views: copy into them to restore."""
+        return {
+            f"{name}.{buffer}": stack[index]
+            for group in self.groups
+            for buffer, stack in group.buffers.items()
+            for index, name in enumerate(group.parameters)
+        }

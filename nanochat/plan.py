@@ -1,0 +1,122 @@
+"""What follows from the settings: sizes, batch, horizon and schedules."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from nanochat.config import AUTO, Experiment
+from nanochat.errors import UserError
+from nanochat.model.gpt import GPT, SMEAR_CHANNELS, Linear, ModelConfig, round_up
+
+REFERENCE_DEPTH = 12  # the recipe is tuned here and scaled to other depths
+REFERENCE_BATCH = 2**19
+BATCH_EXPONENT = 0.383
+
+
+@dataclass(frozen=True)
+class Plan:
+    model_dim: int
+    heads: int
+    total_params: int
+    scaling_params: int
+    flops_per_token: int
+    total_batch_size: int
+    num_iterations: int
+    batch_lr_scale: float
+    weight_decay: float  # Muon's, at step 0
+
+    @property
+    def tokens(self) -> int:
+        return self.num_iterations * self.total_batch_size
+
+
+@dataclass(frozen=True)
+class Rates:
+    lr_multiplier: float
+    muon_momentum: float
+    muon_weight_decay: float
+
+
+def model_config(experiment: Experiment) -> ModelConfig:
+    width = round_up(experiment.depth * experiment.aspect_ratio, experiment.head_dim)
+    if width < SMEAR_CHANNELS:
+        raise UserError(f"The model would be {width} wide and needs {SMEAR_CHANNELS}. Raise --aspect-ratio or --depth.")
+    heads = width // experiment.head_dim
+    return ModelConfig(
+        depth=experiment.depth,
+        width=width,
+        heads=heads,
+        kv_heads=heads,
+        context=experiment.max_seq_len,
+        vocab_size=experiment.vocab_size,
+        window_pattern=experiment.window_pattern,
+    )
+
+
+def make_plan(experiment: Experiment) -> Plan:
+    """Sizes are counted on the real model, without its memory, so that they follow any edit to it."""
+    config = model_config(experiment)
+    with torch.device("meta"):
+        model, reference = GPT(config), GPT(model_config(replace(experiment, depth=REFERENCE_DEPTH)))
+    ratio = experiment.target_param_data_ratio
+    tokens, reference_tokens = (max(int(ratio * _scaling_params(each)), 1) for each in (model, reference))
+
+    batch = experiment.total_batch_size
+    if batch == AUTO:
+        batch = 2 ** round(math.log2(REFERENCE_BATCH * (tokens / reference_tokens) ** BATCH_EXPONENT))
+    if batch % config.context:
+        raise UserError(
+            f"A step of {batch} tokens is not a whole number of rows of --max-seq-len {config.context}. "
+            f"Use --total-batch-size {round_up(batch, config.context)}."
+        )
+
+    flops = flops_per_token(model)
+    if experiment.num_iterations != AUTO:
+        steps = experiment.num_iterations
+    elif experiment.target_flops != AUTO:
+        steps = round(experiment.target_flops / (flops * batch))
+    else:
+        steps = tokens // batch
+    if steps < 1:
+        raise UserError(f"The run is shorter than one step of {batch} tokens. Set --num-iterations.")
+
+    batch_lr_scale = math.sqrt(batch / REFERENCE_BATCH)
+    return Plan(
+        model_dim=config.width,
+        heads=config.heads,
+        total_params=sum(parameter.numel() for parameter in model.parameters()),
+        scaling_params=_scaling_params(model),
+        flops_per_token=flops,
+        total_batch_size=batch,
+        num_iterations=steps,
+        batch_lr_scale=batch_lr_scale,
+        weight_decay=experiment.weight_decay * batch_lr_scale * reference_tokens / tokens,
+    )
+
+
+def flops_per_token(model: GPT) -> int:
+    """Forward and backward."""
+    config = model.config
+    weights = sum(module.weight.numel() for module in model.modules() if isinstance(module, Linear))
+    keys_seen = sum(min(config.window(layer), config.context) for layer in range(config.depth))
+    return 6 * weights + 12 * config.width * keys_seen
+
+
+def _scaling_params(model: GPT) -> int:
+    matrices = (parameter for parameter in model.blocks.parameters() if parameter.ndim == 2)
+    return sum(matrix.numel() for matrix in matrices) + model.head.weight.numel()
+
+
+def rates_at(step: int, experiment: Experiment, plan: Plan) -> Rates:
+    steps = plan.num_iterations
+    warmdown = round(experiment.warmdown_ratio * steps)
+    left = min((steps - step) / warmdown, 1.0) if warmdown else 1.0  # falls from 1 to 0 over the warmdown
+    warming_up = step < experiment.warmup_steps
+    return Rates(
+        lr_multiplier=(step + 1) / experiment.warmup_steps
+        if warming_up
+        else left + experiment.final_lr_frac * (1 - left),
+        muon_momentum=0.85 + 0.12 * step / 400 if step < 400 else 0.97 - 0.07 * (1 - left),
+        muon_weight_decay=plan.weight_decay * (1 + math.cos(math.pi * step / steps)) / 2,
+    )

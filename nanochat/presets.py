@@ -1,0 +1,46 @@
+"""Named sets of settings: the one source of values for `--preset` and for MLproject's entry points."""
+
+from typing import Any
+
+_D12_ON_A_GPU = {
+    "depth": 12,
+    "max_seq_len": 2048,
+    "window_pattern": "SSSL",
+    "device": "cuda",
+    "device_batch_size": 32,
+    "upload_checkpoint": False,
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "main": {
+        "data": "builtin",
+        "vocab_size": 4096,
+        "depth": 2,
+        "head_dim": 64,
+        "max_seq_len": 256,
+        "device_batch_size": 16,
+        "total_batch_size": 4096,
+        "num_iterations": 250,
+        "eval_every": 50,
+        "eval_tokens": 65536,
+        "core_metric_every": -1,
+    },
+    "h100_d12": {
+        **_D12_ON_A_GPU,
+        "num_iterations": 2205,
+        "num_data_shards": 28,
+        "eval_every": 250,
+        "core_metric_every": 2500,
+        "sample_every": 2500,
+    },
+    "a100_dryrun": {
+        **_D12_ON_A_GPU,
+        "num_iterations": 30,
+        "num_data_shards": 1,
+        "eval_every": 30,
+        "eval_tokens": 2**19,
+        "core_metric_every": -1,
+        "sample_every": -1,
+        "dry_run": True,
+    },
+}

@@ -1,0 +1,162 @@
+"""Chooses how to compute on this machine, and says why."""
+
+import ctypes
+import os
+import platform
+import resource
+import shutil
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanochat.config import Execution, home
+from nanochat.errors import UserError
+
+# Dense bf16 TFLOP/s. The first entry whose words are all in the card's name applies.
+PEAK_TFLOPS = {
+    "H100 NVL": 835,
+    "H100 PCIE": 756,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "L40S": 362,
+    "L4": 121,
+    "GB200": 2500,
+    "B200": 2250,
+    "GEFORCE RTX 4090": 165,
+    "V100": 125,
+}
+# Work at which compiling repays itself: a few minutes of it uncompiled.
+COMPILE_FROM_FLOPS = {"cuda": 1e16, "cpu": 2e13}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype
+    attention: str
+    compile: bool
+    reasons: dict[str, str]
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "device": self.device.type,
+            "hardware": hardware_name(self.device),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "attention": self.attention,
+            "compile": self.compile,
+            "torch": str(torch.__version__),
+            "threads": torch.get_num_threads(),
+            "peak_flops": peak_flops(hardware_name(self.device)) if self.device.type == "cuda" else None,
+            "reasons": self.reasons,
+        }
+
+
+def choose_runtime(execution: Execution, flops: float) -> Runtime:
+    """`flops` is the whole run's, not what is left of it, so that a resume makes the same choices."""
+    reasons = {}
+    device, reasons["device"] = _choose_device(execution.device)
+    dtype, reasons["dtype"] = _choose_dtype(execution.dtype, device)
+    compiled, reasons["compile"] = _choose_compile(execution.compile, device, flops)
+    flash = device.type == "cuda" and dtype != torch.float32 and _has_bfloat16(device)
+    reasons["attention"] = "windowed flash kernel" if flash else "flash needs 16 bits on an Ampere or newer GPU"
+    return Runtime(device, dtype, "torch-flash" if flash else "sdpa", compiled, reasons)
+
+
+def configure_torch(runtime: Runtime) -> None:
+    if runtime.device.type == "cuda":
+        torch.set_float32_matmul_precision("high")
+    if runtime.device.type == "cpu":
+        _keep_freed_memory()
+    if runtime.compile:
+        torch._dynamo.config.recompile_limit = 64  # one per kind of layer and shape of matrix, not a leak
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, and faulting them in again can take half of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
+def configure_process() -> None:
+    """Call before torch does any work."""
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(home() / "compiled"))
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+
+
+def _choose_device(wanted: str) -> tuple[torch.device, str]:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if wanted == "auto":
+        return torch.device(next(name for name in present if present[name])), "the best one found"
+    if not present[wanted]:
+        raise UserError(
+            f"These settings need a {wanted.upper()} GPU, and torch {torch.__version__} finds none here. "
+            "Run on a machine with one, try the `main` preset, or pass --device cpu (-P device=cpu to mlflow run)."
+        )
+    return torch.device(wanted), "as asked"
+
+
+def _choose_dtype(wanted: str, device: torch.device) -> tuple[torch.dtype, str]:
+    if wanted != "auto":
+        return getattr(torch, wanted), "as asked"
+    if _has_bfloat16(device):
+        return torch.bfloat16, "the hardware has it"
+    return torch.float32, "no fast bfloat16 here"
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def _choose_compile(wanted: bool | None, device: torch.device, flops: float) -> tuple[bool, str]:
+    obstacle = _compile_obstacle(device)
+    if wanted and obstacle:
+        raise UserError(f"--compile cannot work: {obstacle}. Mend that, or pass --compile 0.")
+    if wanted is not None:
+        return wanted, "as asked"
+    if obstacle:
+        return False, obstacle
+    if flops < COMPILE_FROM_FLOPS[device.type]:
+        return False, "too short a run to repay it"
+    return True, "the run is long enough to repay it"
+
+
+def _compile_obstacle(device: torch.device) -> str | None:
+    if device.type == "mps":
+        return "it is not supported on MPS"
+    variable, names = ("CC", ["gcc", "clang"]) if device.type == "cuda" else ("CXX", ["g++"])
+    names = [os.environ[variable]] if os.environ.get(variable) else names
+    if not any(shutil.which(name) for name in names):
+        return f"the compiler {names[0]} is not installed"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's headers (python3-dev) are not installed"
+    return None
+
+
+def hardware_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} {device.type.upper()}"
+
+
+def peak_flops(card: str) -> float | None:
+    """None for an unknown card: no MFU is better than a wrong one."""
+    words = set(card.upper().replace("-", " ").split())
+    if "LAPTOP" in words or "MIG" in words:
+        return None
+    return next((tflops * 1e12 for name, tflops in PEAK_TFLOPS.items() if words >= set(name.split())), None)
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

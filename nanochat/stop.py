@@ -1,0 +1,70 @@
+"""Requests to stop: from signals, or from a thread that watches something."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from nanochat.errors import Interrupted
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+class Stop:
+    """The first request wins. Later ones change nothing, because launchers repeat signals during the save."""
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self.requested_at: float | None = None
+        self.save_wanted = threading.Event()  # a request to save and carry on
+        self._raise_at_once = False
+
+    def request(self, reason: str) -> None:
+        if self.reason is None:
+            self.reason, self.requested_at = reason, time.time()
+            if self._raise_at_once:
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    def check(self) -> None:
+        if self.reason is not None:
+            raise Interrupted(self.reason)
+
+    @contextmanager
+    def on_signals(self) -> Iterator[None]:
+        """Turn signals into requests. One that is ignored, as under nohup, stays ignored."""
+        wanted = [n for n in _SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+        previous = {number: signal.signal(number, self._handle) for number in wanted}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler if self.reason is None else signal.SIG_IGN)
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For work with nothing to save: a request raises Interrupted wherever the main thread is."""
+        self._raise_at_once = True
+        try:
+            self.check()
+            yield
+        finally:
+            self._raise_at_once = False
+
+    def with_parent(self, name: str) -> None:
+        """Stop when the parent process dies, for launchers that do not pass signals on."""
+
+        def watch(parent: int) -> None:
+            while os.getppid() == parent:
+                time.sleep(0.5)
+            self.request(f"{name} ended")
+
+        threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        at_once, self._raise_at_once = self._raise_at_once, False
+        self.request(signal.Signals(number).name)
+        if at_once:
+            self.check()

@@ -1,0 +1,108 @@
+"""A store maps keys such as `runs/NAME/run.json` to bytes. This is the interface, and the one on a local disk."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+
+class Store(Protocol):
+    """A missing key raises FileNotFoundError, and any other trouble another OSError."""
+
+    uri: str
+
+    def read(self, key: str) -> bytes: ...
+
+    def write(self, key: str, data: bytes | memoryview) -> None:
+        """Replace the key's value, durably and all at once."""
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Write only if the key is absent. Of several callers with different data, exactly one gets True."""
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The size of everything under the folder, by key relative to it."""
+
+    def folders(self, folder: str) -> list[str]:
+        """The names of the folder's subfolders, sorted."""
+
+    def delete(self, folder: str) -> None:
+        """Remove the folder, with any unfinished writes into it."""
+
+    def as_file(self, key: str) -> AbstractContextManager[Path]:
+        """The key's value as a local file, valid inside the context."""
+
+
+class LocalStore:
+    def __init__(self, root: Path) -> None:
+        self.root = root.expanduser().absolute()
+        self.uri = str(self.root)
+
+    def read(self, key: str) -> bytes:
+        return (self.root / key).read_bytes()
+
+    def write(self, key: str, data: bytes | memoryview) -> None:
+        with atomic_path(self.root / key) as temporary:
+            temporary.write_bytes(data)
+
+    def create(self, key: str, data: bytes) -> bool:
+        try:
+            with atomic_path(self.root / key, exclusive=True) as temporary:
+                temporary.write_bytes(data)
+        except FileExistsError:
+            return False
+        return True
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        base = self.root / folder
+        paths = (Path(parent, name) for parent, _, names in os.walk(base) for name in names if name[0] != ".")
+        return {path.relative_to(base).as_posix(): path.stat().st_size for path in paths}
+
+    def folders(self, folder: str) -> list[str]:
+        return sorted(path.name for path in (self.root / folder).glob("*") if path.is_dir())
+
+    def delete(self, folder: str) -> None:
+        shutil.rmtree(self.root / folder, ignore_errors=True)
+
+    @contextmanager
+    def as_file(self, key: str) -> Iterator[Path]:
+        yield self.root / key
+
+
+@contextmanager
+def atomic_path(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
+    """A temporary path whose content becomes `path`, durably, if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        yield temporary
+        _sync_to_disk(temporary)
+        (os.link if exclusive else os.replace)(temporary, path)
+        _sync_to_disk(path.parent)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _sync_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def json_bytes(value: Any) -> bytes:
+    return (json.dumps(value, indent=1, sort_keys=True) + "\n").encode()
+
+
+def fingerprint(*parts: Any) -> str:
+    return hashlib.sha256(json_bytes(parts)).hexdigest()[:24]
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

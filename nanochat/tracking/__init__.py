@@ -1,0 +1,1 @@
+"""Views of the journal. Nothing here can affect training."""

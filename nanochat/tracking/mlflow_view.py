@@ -1,0 +1,193 @@
+"""Makes MLflow show a run as its journal has it. Repeating a sync adds nothing, live or a day later."""
+
+import importlib.util
+import json
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlparse
+
+from nanochat.config import AUTO
+from nanochat.errors import UserError
+from nanochat.redact import redact
+from nanochat.run import History
+from nanochat.tracking.series import new_points
+from nanochat.tracking.summary import last_heard, run_status
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run as Row
+
+ID_TAG = "nanochat.id"
+BOARD_TAG = "mlflow.sharedViewState.board"
+BOARD = {
+    "selectedColumns": ["metrics.`val_bpb`", "metrics.`cost_usd`", "metrics.`wall_s`", "tags.`status`"],
+    "orderByKey": "metrics.`val_bpb`",
+    "orderByAsc": True,
+}
+STATUSES = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
+_DEFAULT_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # its own retries block for minutes; the next sync is the retry
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_LOGGING_LEVEL": "WARNING",
+}
+
+
+class MlflowView:
+    def __init__(self, launcher_row: str | None = None) -> None:
+        """`launcher_row` is the MLflow run that `mlflow run` made for this process."""
+        if importlib.util.find_spec("mlflow") is None:
+            raise UserError("Tracking is on, but mlflow is not installed. Install it, or pass --tracking 0.")
+        for name, value in _DEFAULT_ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        self.uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path('mlflow.db').absolute()}"
+        self._launcher_row = launcher_row
+        self._rows: dict[str, str] = {}
+        self.experiment_id: str | None = None
+
+    @cached_property
+    def client(self) -> "MlflowClient":
+        from mlflow import MlflowClient
+
+        return MlflowClient(self.uri)
+
+    def check_uri(self) -> None:
+        """Refuse a URI that can never work. A server that is down is no mistake, so none is contacted."""
+        if not re.match("postgres|mysql|mssql", self.uri):
+            try:
+                self.client  # noqa: B018
+            except Exception as error:
+                raise UserError(
+                    f"MLflow cannot use {self.uri}: {str(error).strip()[:200]} Set MLFLOW_TRACKING_URI to "
+                    "sqlite:///PATH or http://HOST:PORT, or pass --tracking 0."
+                ) from error
+
+    def link(self) -> str:
+        """The runs table, with val_bpb and cost showing."""
+        base = "http://127.0.0.1:5000"
+        if (url := urlparse(self.uri)).scheme in ("http", "https"):
+            base = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
+        return f"{base}/#/experiments/{self.experiment_id}/runs?workflowType=machine_learning&viewStateShareKey=board"
+
+    def launcher_name(self) -> str | None:
+        """What was given to `mlflow run --run-name`, as opposed to a name that MLflow made up."""
+        from mlflow.utils.name_utils import _GENERATOR_NOUNS, _GENERATOR_PREDICATES
+
+        if not self._launcher_row:
+            return None
+        name = self.client.get_run(self._launcher_row).info.run_name or ""
+        words = re.fullmatch(r"([a-z]+)-([a-z]+)-\d*", name)
+        return None if words and words[1] in _GENERATOR_PREDICATES and words[2] in _GENERATOR_NOUNS else name
+
+    def sync(self, history: History) -> str:
+        """Returns the id of the MLflow run."""
+        from mlflow.entities import Metric, Param, RunTag
+
+        row = self._row(history)
+        row_id, status = row.info.run_id, run_status(history)
+        tags = [RunTag(key, value) for key, value in _tags(history).items() if row.data.tags.get(key) != value]
+        # `mlflow run` has logged some already, in its own spelling, and a parameter can never change.
+        params = [Param(key, value) for key, value in _params(history).items() if key not in row.data.params]
+        if tags or params:
+            self.client.log_batch(row_id, params=params, tags=tags, synchronous=True)
+
+        logged = {metric.key: metric.step for metric in row.data._metric_objs}
+        points = new_points(history, logged)
+        if metrics := [Metric(point.name, point.value, int(point.time * 1000), point.step) for point in points]:
+            self.client.log_batch(row_id, metrics=metrics, synchronous=True)
+
+        if status == "running" and row.info.status != "RUNNING":
+            self.client.update_run(row_id, status="RUNNING")
+        elif status != "running" and history.attempts:
+            ended = int(last_heard(history.attempts[-1]) * 1000)
+            if (row.info.status, row.info.end_time) != (STATUSES[status], ended):
+                self.client.set_terminated(row_id, STATUSES[status], ended)
+
+        samples = list(history.events("samples"))
+        if samples and row.data.tags.get("nanochat.samples") != str(len(samples)):
+            self.client.log_text(row_id, _samples_text(samples), "samples.txt")
+            self.client.set_tag(row_id, "nanochat.samples", str(len(samples)))
+        return str(row_id)
+
+    def discard_launcher_row(self) -> None:
+        """Remove the row that `mlflow run` made, if it has come to stand for no run."""
+        if self._launcher_row:
+            row = self.client.get_run(self._launcher_row)
+            if ID_TAG not in row.data.tags and not row.data.metrics:
+                self.client.set_terminated(self._launcher_row, "KILLED")  # or `mlflow run` would try to, and fail
+                self.client.delete_run(self._launcher_row)
+            self._launcher_row = None
+
+    def _row(self, history: History) -> "Row":
+        record = history.record
+        if record["id"] not in self._rows:
+            row = self._find(record["id"])
+            if row is None:
+                if self._launcher_row:
+                    self.client.set_tag(self._launcher_row, ID_TAG, record["id"])
+                    made = self._launcher_row
+                else:
+                    started, tags = int(record["created"] * 1000), {ID_TAG: record["id"]}
+                    made = self.client.create_run(self._experiment(), started, tags, record["name"]).info.run_id
+                row = self._find(record["id"]) or self.client.get_run(made)
+                if row.info.run_id != made:  # another process made one at the same moment
+                    self.client.set_terminated(made, "KILLED")
+                    self.client.delete_run(made)
+            self.discard_launcher_row()
+            if row.info.experiment_id != self.experiment_id:
+                self.client.set_experiment_tag(row.info.experiment_id, BOARD_TAG, json.dumps(BOARD))
+            self._rows[record["id"]], self.experiment_id = row.info.run_id, row.info.experiment_id
+        return self.client.get_run(self._rows[record["id"]])
+
+    def _find(self, run_id: str) -> "Row | None":
+        if not re.fullmatch("[0-9a-f]+", run_id):
+            raise ValueError(f"{run_id!r} is not a run's id")
+        experiments = [experiment.experiment_id for experiment in self.client.search_experiments()]
+        rows = self.client.search_runs(experiments, f"tags.`{ID_TAG}` = '{run_id}'")
+        return min(rows, key=lambda row: (-len(row.data.metrics), row.info.run_id), default=None)
+
+    def _experiment(self) -> str:
+        if name := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+            experiment = self.client.get_experiment_by_name(name)
+            return str(experiment.experiment_id if experiment else self.client.create_experiment(name))
+        return os.environ.get("MLFLOW_EXPERIMENT_ID", "0")
+
+
+def _params(history: History) -> dict[str, str]:
+    """What is fixed for the run, with derived values in place of -1."""
+    given = {key: value for key, value in history.record["experiment"].items() if value != AUTO}
+    return {key: redact(str(value)) for key, value in (history.record["plan"] | given).items()}
+
+
+def _tags(history: History) -> dict[str, str]:
+    """What may change from one attempt to the next, as the latest has it."""
+    tags: dict[str, Any] = {
+        "mlflow.runName": history.record["name"],
+        "status": run_status(history),
+        "attempts": len(history.attempts),
+    }
+    if history.attempts:
+        latest = history.attempts[-1]
+        tags |= {f"execution.{key}": value for key, value in latest.info["execution"].items()}
+        tags |= {f"code.{key}": value for key, value in latest.info["code"].items()}
+        tags |= {
+            "host": latest.info["process"]["host"],
+            "status_reason": (latest.last("end") or {}).get("reason") or "",
+        }
+        tags["cost_known"] = all(each.info["execution"]["price_per_hour"] is not None for each in history.attempts)
+    for kind in ("runtime", "data"):
+        event = history.last(kind) or {}
+        tags |= {f"{kind}.{key}": value for key, value in event.items() if key not in ("type", "time", "reasons")}
+    return {key: str(value)[:2000] for key, value in tags.items() if value is not None}
+
+
+def _samples_text(events: list[dict[str, Any]]) -> str:
+    return "".join(
+        f"=== step {event['step']} ===\n" + "".join(f"[{s['prompt']}]{s['text']}\n\n" for s in event["samples"])
+        for event in events
+    )

@@ -1,0 +1,117 @@
+"""A run in a few figures."""
+
+import statistics
+import time
+from typing import Any
+
+from costs.ledger import Usage, total_cost
+from nanochat.journal import Event
+from nanochat.provenance import is_known_dead
+from nanochat.run import AttemptLog, History
+
+SILENT_FOR_S = 60  # with no heartbeat for this long, an attempt is taken to be gone
+
+
+def attempt_status(attempt: AttemptLog, is_latest: bool) -> str:
+    if end := attempt.last("end"):
+        return str(end["status"])
+    alive = time.time() - last_heard(attempt) < SILENT_FOR_S and not is_known_dead(attempt.info["process"])
+    return "running" if alive and is_latest else "interrupted"
+
+
+def run_status(history: History) -> str:
+    if history.finished:
+        return "finished"
+    return attempt_status(history.attempts[-1], is_latest=True) if history.attempts else "interrupted"
+
+
+def last_heard(attempt: AttemptLog) -> float:
+    return float(attempt.events[-1]["time"] if attempt.events else attempt.info["started"])
+
+
+def usage(attempt: AttemptLog, until: float | None = None) -> Usage:
+    seconds = (last_heard(attempt) if until is None else until) - attempt.info["started"]
+    return Usage(max(seconds, 0.0), attempt.info["execution"]["price_per_hour"])
+
+
+def steady_steps(history: History) -> list[Event]:
+    """Each attempt's steps after its first, which compiles and warms up."""
+    by_attempt = [[event for event in attempt.events if event["type"] == "step"] for attempt in history.attempts]
+    return [event for steps in by_attempt for event in steps[1:]] or list(history.events("step"))
+
+
+def summarize(history: History) -> dict[str, Any]:
+    steps, usages = steady_steps(history), [usage(attempt) for attempt in history.attempts]
+    last_step = history.record["plan"]["num_iterations"]
+    saved, evaluated = _latest(history, "checkpoint", "resume"), _latest(history, "eval")
+    return {
+        "name": history.record["name"],
+        "status": run_status(history),
+        "step": _latest(history, "step", "resume").get("step", 0),
+        "num_iterations": last_step,
+        "loss": _latest(history, "step").get("loss"),
+        "val_bpb": evaluated.get("val_bpb"),
+        "val_bpb_step": evaluated.get("step"),
+        "checkpoint": saved.get("folder"),
+        "checkpoint_step": saved.get("step"),
+        "weights_sha256": saved.get("weights_sha256"),
+        "step_s": _median(steps, "seconds"),
+        "tok_per_sec": _median(steps, "tok_per_sec"),
+        "mfu": _median(steps, "mfu"),
+        "peak_memory_gb": max((event["peak_memory_gb"] for event in steps), default=None),
+        "wall_s": round(sum(each.seconds for each in usages), 3),
+        "cost_usd": total_cost(usages) if usages else None,
+        "created": history.record["created"],
+        "experiment": history.record["experiment"],
+        "plan": history.record["plan"],
+        "data": _values(history.last("data")),
+        "projection": _values(history.last("projection")),
+        "samples": _latest(history, "samples").get("samples", []),
+        "attempts": [_summarize_attempt(attempt, attempt is history.attempts[-1]) for attempt in history.attempts],
+    }
+
+
+def _summarize_attempt(attempt: AttemptLog, is_latest: bool) -> dict[str, Any]:
+    first_step = (attempt.last("resume") or {}).get("step", 0)
+    return {
+        "attempt": attempt.number,
+        "status": attempt_status(attempt, is_latest),
+        "reason": (attempt.last("end") or {}).get("reason"),
+        "started": attempt.info["started"],
+        "from_step": first_step,
+        "to_step": (attempt.last("step") or {}).get("step", first_step),
+        "wall_s": round(usage(attempt).seconds, 3),
+        "cost_usd": total_cost([usage(attempt)]),
+        "host": attempt.info["process"]["host"],
+        "code": attempt.info["code"],
+        "execution": attempt.info["execution"],
+        "runtime": _values(attempt.last("runtime")),
+    }
+
+
+def project_full_run(history: History, full_steps: int) -> dict[str, Any]:
+    """What a dry run's steps say of the whole: training steps alone, on this machine at this price."""
+    summary = summarize(history)
+    seconds = summary["step_s"] * full_steps
+    return {
+        "device_batch_size": _latest(history, "runtime")["micro_batch_rows"],
+        "batch_fits": True,
+        **{name: summary[name] for name in ("peak_memory_gb", "step_s", "mfu")},
+        "full_steps": full_steps,
+        "projected_minutes": seconds / 60,
+        "projected_cost_usd": total_cost([Usage(seconds, usage(history.attempts[-1]).price_per_hour)]),
+    }
+
+
+def _latest(history: History, *kinds: str) -> Event:
+    events = (event for attempt in reversed(history.attempts) for event in reversed(attempt.events))
+    return next((event for event in events if event["type"] in kinds), {})
+
+
+def _values(event: Event | None) -> dict[str, Any] | None:
+    return event and {name: value for name, value in event.items() if name not in ("type", "time")}
+
+
+def _median(events: list[Event], name: str) -> float | None:
+    values = [event[name] for event in events if event.get(name) is not None]
+    return statistics.median(values) if values else None

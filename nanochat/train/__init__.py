@@ -1,0 +1,1 @@
+"""The train state, one step, and the loop."""

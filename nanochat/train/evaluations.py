@@ -1,0 +1,45 @@
+"""What is measured during training, and when."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from nanochat.config import NEVER, Execution
+from nanochat.data.prepare import Data
+from nanochat.evals.bpb import bits_per_byte, interim_rows
+from nanochat.evals.samples import sample
+from nanochat.model.gpt import GPT
+from nanochat.progress import Progress
+from nanochat.train.meter import Diverged
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    kind: str  # the type of its journal event
+    every: int
+    measure: Callable[[int], dict[str, Any]]  # given the step
+    at_start: bool = False
+
+    def due(self, step: int, last_step: int) -> bool:
+        if self.every == NEVER:
+            return False
+        return self.at_start if step == 0 else step % self.every == 0 or step == last_step
+
+
+def pretraining_evaluations(
+    model: GPT, data: Data, execution: Execution, last_step: int, batch_rows: int, progress: Progress
+) -> list[Evaluation]:
+    """`progress` is called between batches, and may raise to stop an evaluation."""
+
+    def validate(step: int) -> dict[str, Any]:
+        rows = data.validation.tokens if step == last_step else interim_rows(data.validation.tokens)
+        val_bpb = bits_per_byte(model, data.tokenizer, rows, batch_rows, lambda *done: progress("val_bpb", *done))
+        if not math.isfinite(val_bpb):
+            raise Diverged("val_bpb", step)
+        return {"val_bpb": val_bpb, "tokens": rows[:, 1:].size}
+
+    return [
+        Evaluation("eval", execution.eval_every, validate, at_start=True),
+        Evaluation("samples", execution.sample_every, lambda step: {"samples": sample(model, data.tokenizer)}),
+    ]
