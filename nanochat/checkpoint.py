@@ -58,7 +58,7 @@ class Snapshot:
 
         # Zeroed now, so that the first save does not pay for the page faults.
         buffer = torch.zeros(len(header) + size, dtype=torch.uint8)
-        self.file = memoryview(buffer.numpy())
+        self.file = buffer.numpy().data
         self.file[: len(header)] = header
         body = buffer[len(header) :]
         self.tensors = {

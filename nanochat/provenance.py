@@ -45,7 +45,7 @@ def is_known_dead(process: dict[str, Any]) -> bool:
 def _pid_space() -> str | None:
     """Names the boot and container within which a process id has meaning."""
     try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(Path("/proc/self/ns/pid").readlink())
     except OSError:
         return None
 

@@ -41,7 +41,7 @@ class Stop:
             yield
         finally:
             for number, handler in previous.items():
-                signal.signal(number, handler if self.reason is None else signal.SIG_IGN)
+                signal.signal(number, handler)
 
     @contextmanager
     def at_once(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from nanochat.attempt import Attempt
 from nanochat.cli.show import print_summary
-from nanochat.cli.stores import open_store
+from nanochat.cli.stores import check_writable, open_store
 from nanochat.cli.tracker import Tracker
 from nanochat.config import AUTO, Execution, Experiment
 from nanochat.data.prepare import prepare
@@ -40,6 +40,7 @@ def launch(
             source = find_source(experiment.data, experiment.num_data_shards, plan.tokens)
             name = execution.run_name or tracker.launcher_name() or _derived_name(experiment, source)
             run = Run(open_store(execution.store), name)
+            check_writable(run.store)
             is_new = run.create(experiment=asdict(experiment), plan=asdict(plan), source=source.identity)
             history = run.history()
             _check_same_experiment(history, experiment, plan, source)

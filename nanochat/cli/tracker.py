@@ -60,15 +60,15 @@ class Tracker:
         except Exception as error:
             log.warning("The checkpoint was not logged to MLflow, but is in the store: %s", error)
 
-    def _sync(self) -> None:
+    def _sync(self, last: bool) -> None:
         assert self.view
         if history := self._history:
             self.view.sync(history())
-            if not self._linked and history().attempts[-1].last("end") is None:
+            if not (self._linked or last):
                 self._linked = True
                 self._print_link()
-        else:
-            self.view.discard_launcher_row()
+        if last:
+            self.view.release_launcher_row()
 
     def _print_link(self) -> None:
         assert self.view

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -51,9 +52,12 @@ def tokenize_forever(
 ) -> Generator[list[Document], None, None]:
     """Groups in order, pass after pass, tokenized a little ahead on every core."""
     bos = np.array([tokenizer.bos], dtype=np.uint32)
+    thread = threading.local()
 
     def tokenize(texts: list[str], repeated: bool) -> list[Document]:
-        encoded = map(tokenizer.encode_to_array, texts)
+        if not hasattr(thread, "tokenizer"):
+            thread.tokenizer = tokenizer.copy()
+        encoded = map(thread.tokenizer.encode_to_array, texts)
         return [Document(np.concatenate([bos, ids[: row_length - 1]]), len(ids) + 1, repeated) for ids in encoded]
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

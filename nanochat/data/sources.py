@@ -114,7 +114,11 @@ def _local_split(paths: list[Path], purpose: str) -> Split:
         with _open_shard(path) as shard:
             schema = shard.schema_arrow
         kind = schema.field("text").type if "text" in schema.names else None
-        if getattr(kind, "value_type", kind) not in (pa.string(), pa.large_string(), pa.string_view()):
+        if (kind.value_type if isinstance(kind, pa.DictionaryType) else kind) not in (
+            pa.string(),
+            pa.large_string(),
+            pa.string_view(),
+        ):
             found = ", ".join(f"{column.name} ({column.type})" for column in schema)
             raise UserError(f"{path} needs a column of strings named `text`, and has: {found}. Rename or convert one.")
     split = Split(paths, fingerprint([_content_hash(path) for path in paths]))

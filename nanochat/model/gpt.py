@@ -149,6 +149,7 @@ class GPT(nn.Module):
         self.backout_lambda = nn.Parameter(torch.tensor(0.2))
         self.head = Linear(C, V)
         nn.init.normal_(self.head.weight, 0, 0.001)
+        self.head_loss = loss.HeadLoss(config.vocab_size)
 
     def forward(self, tokens: Tensor, cache: KVCache | None = None, lengths: Tensor | None = None) -> Tensor:
         """The head's input, (B, T) -> (B, T, C). A cache is continued, and `lengths` tells it where padding starts."""
@@ -183,9 +184,11 @@ class GPT(nn.Module):
         return loss.capped_logits(hidden, self.head.weight, self.config.vocab_size)
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """(..., C), (...) -> (...)."""
-        losses = loss.token_losses(hidden.flatten(0, -2), self.head.weight, targets.flatten(), self.config.vocab_size)
-        return losses.view(targets.shape)
+        """(..., C), (...) -> (...), without gradients."""
+        return self.head_loss.each(hidden.flatten(0, -2), self.head.weight, targets.flatten()).view(targets.shape)
+
+    def summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return self.head_loss.total(hidden.flatten(0, -2), self.head.weight, targets.flatten())
 
     @property
     def device(self) -> torch.device:
@@ -206,8 +209,8 @@ class GPT(nn.Module):
         """
         for block in self.blocks:
             block.compile(dynamic=False, **options)
-        for name in ("smear", "back_out", "token_losses"):
-            setattr(self, name, torch.compile(getattr(self, name), dynamic=False, **options))
+        for owner, name in ((self, "smear"), (self, "back_out"), (self.head_loss, "score_chunk")):
+            setattr(owner, name, torch.compile(getattr(owner, name), dynamic=False, **options))
 
 
 def _table(weight: Tensor) -> nn.Embedding:

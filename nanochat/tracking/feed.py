@@ -11,7 +11,8 @@ log = logging.getLogger(__name__)
 
 
 class Feed:
-    def __init__(self, sync: Callable[[], object]) -> None:
+    def __init__(self, sync: Callable[[bool], object]) -> None:
+        """`sync` is told whether it is called for the last time."""
         self._sync = sync
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -33,7 +34,7 @@ class Feed:
         while True:
             last = self._closing.is_set()
             try:
-                self._sync()
+                self._sync(last)
                 failing = False
             except Exception as error:
                 if not failing:

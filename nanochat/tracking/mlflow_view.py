@@ -13,6 +13,7 @@ from nanochat.config import AUTO
 from nanochat.errors import UserError
 from nanochat.redact import redact
 from nanochat.run import History
+from nanochat.tracking.after_launcher import DELETE, have_last_word
 from nanochat.tracking.series import new_points
 from nanochat.tracking.summary import last_heard, run_status
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from mlflow.entities import Run as Row
 
 ID_TAG = "nanochat.id"
+SPARE_TAG = "nanochat.launcher_of"
 BOARD_TAG = "mlflow.sharedViewState.board"
 BOARD = {
     "selectedColumns": ["metrics.`val_bpb`", "metrics.`cost_usd`", "metrics.`wall_s`", "tags.`status`"],
@@ -114,14 +116,24 @@ class MlflowView:
             self.client.set_tag(row_id, "nanochat.samples", str(len(samples)))
         return str(row_id)
 
-    def discard_launcher_row(self) -> None:
-        """Remove the row that `mlflow run` made, if it has come to stand for no run."""
+    def release_launcher_row(self) -> None:
+        """Call last. Removes the row that `mlflow run` made if it stands for no run, and else guards its status."""
         if self._launcher_row:
             row = self.client.get_run(self._launcher_row)
             if ID_TAG not in row.data.tags and not row.data.metrics:
-                self.client.set_terminated(self._launcher_row, "KILLED")  # or `mlflow run` would try to, and fail
-                self.client.delete_run(self._launcher_row)
-            self._launcher_row = None
+                have_last_word(self._launcher_row, DELETE)
+            elif row.info.status == "KILLED":
+                have_last_word(self._launcher_row, "KILLED")
+
+    def _fold_away_launcher_rows(self, row: "Row") -> None:
+        """A resume's spare row hides under the run's own while it lasts. Those that a kill left behind go now."""
+        row_id = row.info.run_id
+        for spare in self.client.search_runs([row.info.experiment_id], f"tags.`{SPARE_TAG}` = '{row_id}'"):
+            if spare.info.status != "RUNNING":
+                self.client.delete_run(spare.info.run_id)
+        if self._launcher_row and self._launcher_row != row_id:
+            for key, value in {SPARE_TAG: row_id, "mlflow.parentRunId": row_id, "mlflow.runName": "(launcher)"}.items():
+                self.client.set_tag(self._launcher_row, key, value)
 
     def _row(self, history: History) -> "Row":
         record = history.record
@@ -136,9 +148,8 @@ class MlflowView:
                     made = self.client.create_run(self._experiment(), started, tags, record["name"]).info.run_id
                 row = self._find(record["id"]) or self.client.get_run(made)
                 if row.info.run_id != made:  # another process made one at the same moment
-                    self.client.set_terminated(made, "KILLED")
-                    self.client.delete_run(made)
-            self.discard_launcher_row()
+                    self.client.delete_tag(made, ID_TAG) if self._launcher_row else self.client.delete_run(made)
+            self._fold_away_launcher_rows(row)
             if row.info.experiment_id != self.experiment_id:
                 self.client.set_experiment_tag(row.info.experiment_id, BOARD_TAG, json.dumps(BOARD))
             self._rows[record["id"]], self.experiment_id = row.info.run_id, row.info.experiment_id

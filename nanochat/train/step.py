@@ -21,7 +21,7 @@ def train_step(state: TrainState, inputs: Tensor, targets: Tensor, rates: Rates,
     counted = (targets != IGNORE).sum()  # over the whole step, so that the split into micro-batches cannot matter
     loss = torch.zeros((), device=model.device)
     for micro_inputs, micro_targets in zip(inputs.split(micro_rows), targets.split(micro_rows), strict=True):
-        share = model.token_losses(model(micro_inputs), micro_targets).sum() / counted
+        share = model.summed_loss(model(micro_inputs), micro_targets) / counted
         share.backward()
         loss += share.detach()
     state.optimizer.step(state.step, rates)

@@ -1,0 +1,61 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from helpers import Cli, write_corpus
+
+os.environ.update(
+    MLFLOW_DISABLE_TELEMETRY="true",
+    SKYPILOT_DISABLE_USAGE_COLLECTION="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    OMP_NUM_THREADS="1",  # tests run side by side
+)
+for inherited in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_TRACKING_URI"):
+    os.environ.pop(inherited, None)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("NANOCHAT_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture
+def cli(corpus, capsys):
+    cli = Cli(corpus, capsys)
+    yield cli
+    cli.kill_all()
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    from mlflow import MlflowClient
+
+    path = tmp_path_factory.mktemp("mlflow") / "empty.db"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(path.parent)
+        MlflowClient(f"sqlite:///{path}").search_experiments()
+    return path.read_bytes()
+
+
+@pytest.fixture
+def tracking(tmp_path, monkeypatch, empty_database):
+    """A client of the real MLflow database that commands log to."""
+    from mlflow import MlflowClient
+
+    (tmp_path / "mlflow.db").write_bytes(empty_database)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path / 'mlflow.db'}")
+    return MlflowClient(os.environ["MLFLOW_TRACKING_URI"])

@@ -1,0 +1,102 @@
+"""The attention kernels and the cache. The CUDA call is checked for its arguments; the kernel itself needs a GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from models import lively_model
+from nanochat.generate import greedy
+from nanochat.model.attention import sdpa, torch_flash
+from nanochat.model.cache import KVCache
+from nanochat.model.gpt import GPT, ModelConfig
+
+
+def by_definition(q, k, v, left, right=0):
+    """(B, T, H, D); a limit of -1 is none."""
+    k, v = (x.repeat_interleave(q.size(2) // x.size(2), dim=2) for x in (k, v))
+    scores = torch.einsum("bihd,bjhd->bhij", q, k) / q.size(-1) ** 0.5
+    distance = torch.arange(q.size(1))[:, None] - torch.arange(q.size(1))
+    hidden = ((distance > left) & (left >= 0)) | ((-distance > right) & (right >= 0))
+    return torch.einsum("bhij,bjhd->bihd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)
+
+
+@pytest.fixture
+def flash_on_cpu():
+    """CPU stand-ins for the two CUDA operators, which obey the arguments that they are given."""
+
+    def attend(q, k, v, starts, longest, causal, window_size_left, window_size_right, scale=None, **unused):
+        assert starts.dtype == torch.int32 and starts[0] == 0 and starts[-1] == len(q) and q.ndim == 3
+        assert scale is None and k.shape == q.shape and longest == starts.diff().max()
+        pieces = zip(*(x.split(starts.diff().tolist()) for x in (q, k, v)), strict=True)
+        right = 0 if causal else window_size_right
+        return torch.cat([by_definition(*(x[None] for x in piece), window_size_left, right)[0] for piece in pieces])
+
+    def forward(q, k, v, starts, key_starts, max_q, max_k, dropout, causal, debug, **options):
+        assert torch.equal(starts, key_starts) and max_q == max_k and dropout == 0
+        y = attend(q, k, v, starts, max_q, causal, **options)
+        return y, q.new_zeros(q.size(1), q.size(0)), *(torch.zeros(2) for _ in range(3))
+
+    def backward(grad, q, k, v, y, lse, starts, key_starts, max_q, max_k, dropout, causal, rng, unused, **options):
+        def gradients():
+            leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+            return torch.autograd.grad(attend(*leaves, starts, max_q, causal, **options), leaves, grad)
+
+        with ThreadPoolExecutor(1) as pool:  # autograd is off inside an operator, but only on its thread
+            return pool.submit(gradients).result()
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_flash_attention_forward", forward, "CPU")
+    library.impl("_flash_attention_backward", backward, "CPU")
+    yield
+    library._destroy()
+
+
+@pytest.mark.parametrize("kernel", [sdpa, torch_flash])
+@pytest.mark.parametrize("kv_heads", [4, 2])
+@pytest.mark.parametrize(("length", "window"), [(24, 5), (24, 22), (24, 23), (24, 128), (300, 128), (600, 128)])
+def test_kernels_match_the_definition(flash_on_cpu, kernel, kv_heads, length, window):
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, length, heads, 8, requires_grad=True) for heads in (4, kv_heads, kv_heads)]
+    actual, expected = kernel(*inputs, window), by_definition(*inputs, window)
+    torch.testing.assert_close(actual, expected)
+    direction = torch.randn_like(expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, direction) for y in (actual, expected)))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_d12_with_the_cuda_call_runs_on_the_meta_device(compiled):
+    with torch.device("meta"):
+        model = GPT(ModelConfig(12, 768, 6, 6, 2048, 32768, "SSSL"))
+        tokens = torch.zeros(32, 2048, dtype=torch.long)
+    model.place(torch.device("meta"), torch.bfloat16, torch_flash)
+
+    def loss(tokens):
+        return model.summed_loss(model(tokens), tokens)
+
+    (torch.compile(loss, fullgraph=True, backend="aot_eager") if compiled else loss)(tokens).backward()
+    assert all(parameter.grad.shape == parameter.shape for parameter in model.parameters())
+
+
+@torch.no_grad()
+def test_cached_rows_of_unlike_lengths_match_plain_passes_beyond_window_and_context():
+    model, tokens = lively_model(), torch.randint(300, (2, 400))
+    lengths, cache = torch.tensor([300, 7]), KVCache(2, 340, torch.device("cpu"))
+    model(tokens[:, :300], cache, lengths)
+    rows = torch.tensor([0, 1, 1])
+    cache.select(rows)
+    endings = torch.randint(300, (3, 40))
+    for row, ending, actual in zip(rows, endings, model(endings, cache), strict=True):
+        expected = model(torch.cat([tokens[row, : lengths[row]], ending])[None])[0, -40:]
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_greedy_matches_uncached_decoding():
+    model = lively_model()
+    prompts = [torch.randint(300, (length,)).tolist() for length in (125, 3)]
+    for prompt, actual in zip(prompts, greedy(model, prompts, 12), strict=True):
+        tokens = list(prompt)
+        for _ in range(12):
+            tokens.append(model.logits(model(torch.tensor([tokens])))[0, -1].argmax().item())
+        assert actual == tokens[len(prompt) :]

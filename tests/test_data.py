@@ -1,0 +1,178 @@
+import hashlib
+import itertools
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import regex
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from helpers import QuietHandler, documents, flip_a_byte, serving, write_corpus, write_shard
+from nanochat.data import download, packing
+from nanochat.data.packing import Document, pack_crop
+from nanochat.evals.bpb import INTERIM_TOKENS, interim_rows
+from nanochat.tokenizer import _FAST_SPLIT_PATTERN, SPLIT_PATTERN, Tokenizer
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer.train([*documents(100, 0), "你好世界 🌍🌎 naïve " * 30], 330)
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=30), st.integers(2, 30))
+def test_packing_places_the_best_fit_and_crops_only_when_none_fits(lengths, row_length):
+    def groups():
+        serial = itertools.count(1)
+        while True:
+            yield [Document(np.full(length, next(serial)), length) for length in lengths]
+
+    source, waiting = groups(), []
+    for row in itertools.islice(pack_crop(groups(), row_length), 8):
+        expected = []
+        while (room := row_length - len(expected)) > 0:
+            while len(waiting) < packing.BUFFER_DOCUMENTS:
+                waiting += [document.tokens.tolist() for document in next(source)]
+            fitting = [document for document in waiting if len(document) <= room]
+            chosen = max(fitting, key=len) if fitting else min(waiting, key=len)
+            waiting.remove(chosen)
+            expected += chosen[:room]
+        assert row.tokens.tolist() == expected
+
+
+@given(st.text() | st.sampled_from(["你好，世界", "🌍🌏👩‍👩‍👧", "<|bos|>"]))
+def test_token_bytes_sum_to_the_texts_bytes(tokenizer, text):
+    ids = tokenizer.encode(text)
+    assert tokenizer.token_bytes()[[tokenizer.bos, *ids]].sum() == len(text.encode())
+    assert tokenizer.decode(ids) == text
+    assert tokenizer.encode_to_array(text).tolist() == ids
+    assert tokenizer.bos not in ids
+
+
+@given(st.text("aZé你 \t\n\r\u00a0'sSlL12٣.!🌍\u0301", max_size=60) | st.text())
+@settings(max_examples=500)
+def test_the_fast_pattern_splits_as_the_recipes_does(text):
+    assert regex.findall(_FAST_SPLIT_PATTERN, text) == regex.findall(SPLIT_PATTERN, text)
+
+
+def test_interim_passes_score_evenly_spaced_rows():
+    rows = np.broadcast_to(np.arange(20480, dtype=np.uint16)[:, None], (20480, 2049))
+    chosen = interim_rows(rows)
+    assert chosen[:, 1:].size == INTERIM_TOKENS
+    assert chosen[:, 0].tolist() == list(range(0, 20480, 10))
+    assert len(interim_rows(rows[:100])) == 100
+
+
+def test_rows_are_packed_once_and_a_longer_set_serves_a_shorter_run(cli, home, monkeypatch):
+    long = cli.prepare(num_iterations=20).json
+    written = {path: path.stat().st_mtime_ns for path in home.rglob("*.bin")}
+    short = cli.prepare(num_iterations=5).json
+    assert cli.prepare(num_iterations=20).json == long
+    assert {path: path.stat().st_mtime_ns for path in home.rglob("*.bin")} == written
+    assert (short["rows"], long["rows"]) == (20, 80)
+    assert short["tokens"] == short["packed_tokens"] + short["dropped_tokens"]
+    monkeypatch.setenv("NANOCHAT_HOME", str(home / "other"))
+    assert cli.prepare(num_iterations=5).json == short
+
+
+@pytest.mark.parametrize("name", ["tokens.bin", "counts.bin", "tokenizer.json", "manifest.json"])
+def test_a_damaged_cache_is_made_again(cli, home, name):
+    expected = cli.prepare().json
+    for path in home.rglob(name):
+        flip_a_byte(path)
+    again = cli.prepare()
+    assert again.json == expected
+    assert "damaged" in again.err
+
+
+def test_validation_rows_do_not_change_with_the_shards_on_disk(cli, tmp_path):
+    folder = write_corpus(tmp_path / "growing")
+    before = cli.prepare(data=folder, num_data_shards=1).json
+    write_shard(folder / "shard_00001.parquet", documents(500, 5))
+    assert cli.prepare(data=folder, num_data_shards=1).json == before
+
+
+def test_repeating_data_is_warned_of(cli, tmp_path):
+    assert "repeats" not in cli.prepare().err
+    result = cli.prepare(data=write_corpus(tmp_path / "small", 60), num_iterations=30)
+    assert "repeats data" in result.err and result.json["epochs"] > 1
+
+
+def test_builtin_text_needs_no_network_and_the_demo_does_not_repeat_it(cli):
+    result = cli("prepare", "--preset", "main", "--json")
+    assert result.json["documents"] > 1000 and result.json["repeated_documents"] == 0
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.unlink(), "at least two"),
+        (lambda path: write_shard(path, []), "has no text"),
+        (lambda path: write_shard(path, [None, ""]), "has no text"),
+        (lambda path: path.write_bytes(b"not parquet"), "cannot be read"),
+        (lambda path: pq.write_table(pa.table({"body": ["a"]}), path), "body (string)"),
+        (lambda path: pq.write_table(pa.table({"text": [["a"]]}), path), "column of strings"),
+    ],
+)
+@pytest.mark.parametrize("shard", ["shard_00000.parquet", "shard_09999.parquet"])
+def test_unusable_folders_are_refused(cli, tmp_path, shard, spoil, message):
+    spoil(write_corpus(tmp_path / "bad", 50) / shard)
+    assert cli.train(data=tmp_path / "bad").refused(message)
+
+
+def test_too_large_a_vocabulary_is_refused_and_leaves_the_name_free(cli):
+    assert cli.train(vocab_size=30000).refused("--vocab-size", "or less")
+    assert cli.train().json["status"] == "finished"
+
+
+@pytest.fixture
+def hub(corpus, monkeypatch):
+    """A hub on loopback. `faults` spoil its next answers; `gets` records each request's range."""
+
+    class Hub(QuietHandler):
+        faults, gets = [], []
+
+        def do_GET(self):
+            name = self.path.rsplit("/", 1)[1]
+            body = (corpus / ("shard_09999.parquet" if "6542" in name else "shard_00000.parquet")).read_bytes()
+            if "/resolve/" in self.path:
+                stated = {"X-Linked-ETag": f'"{hashlib.sha256(body).hexdigest()}"', "X-Linked-Size": len(body)}
+                return self.reply(302, headers={"Location": f"/cdn/{name}", **stated})
+            if self.command == "HEAD":
+                return self.reply(200, body)
+            start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+            self.gets.append((name, start))
+            fault, body = self.faults.pop(0) if self.faults else None, body[start:]
+            spoiled = {"short": body[:1000], "changed": body[:-1] + b"?", None: body}[fault]
+            self.reply(206 if start else 200, spoiled)
+
+        do_HEAD = do_GET
+
+    with serving(Hub) as url:
+        monkeypatch.setenv("HF_ENDPOINT", url)
+        monkeypatch.setattr(download, "FIRST_PAUSE_S", 0.001)
+        yield Hub
+
+
+def test_a_cut_off_or_changed_download_never_enters_the_cache(cli, hub, home, corpus, monkeypatch):
+    monkeypatch.setattr(download, "TRIES", 1)
+    hub.faults += ["short", "changed"]
+    for cause in ("stopped early", "checksum"):
+        result = cli.prepare(data="climbmix", num_data_shards=1)
+        assert result.code == 1 and cause in result.err
+        assert not list(home.rglob("*.parquet"))
+    result = cli.prepare(data="climbmix", num_data_shards=1)
+    assert "CC BY-NC" in result.err
+    assert result.json["rows_sha256"] == cli.prepare(data=corpus).json["rows_sha256"]
+    assert [start for name, start in hub.gets if "00000" in name] == [0, 1000, 0]
+
+
+def test_downloads_retry_and_other_shards_on_disk_change_nothing(cli, hub, home):
+    hub.faults += ["short", "changed", "short"]
+    assert cli.prepare(data="climbmix", num_data_shards=3).json["val_rows"] == 8
+    assert sorted(path.stem[-4:] for path in home.rglob("*.parquet")) == ["0000", "0001", "0002", "6542"]
+    hub.gets.clear()
+    one_shard = cli.prepare(data="climbmix", num_data_shards=1).json
+    assert one_shard["val_rows_sha256"] == cli.prepare().json["val_rows_sha256"]
+    assert not hub.gets
