@@ -12,6 +12,12 @@ install: .venv/installed
 	"$(BIN)/python" -m pip install --quiet --editable ".[dev]"
 	touch $@
 
+# SkyPilot holds back packages that MLflow needs, so the tests that parse sky/ give it its own environment.
+.venv/sky/installed: | .venv/installed
+	"$(BIN)/python" -m venv .venv/sky
+	.venv/sky/bin/python -m pip install --quiet skypilot==0.14.1
+	touch $@
+
 demo: install
 	"$(BIN)/mlflow" run . --env-manager local
 
@@ -24,7 +30,7 @@ lint: install
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-test: lint
+test: lint .venv/sky/installed
 	"$(BIN)/pytest" -n 2 -m "not slow"
 
 test-all: test

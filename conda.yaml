@@ -7,6 +7,7 @@ dependencies:
   - pip:
       - torch==2.13.0
       - mlflow==3.18.2
+      - boto3==1.45.8
       - numpy==2.4.6
       - pyarrow==26.0.1
       - requests==2.34.2

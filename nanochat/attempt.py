@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from nanochat.errors import Interrupted, RunFailed, UserError
-from nanochat.journal import Journal
+from nanochat.config import NEVER
+from nanochat.errors import Interrupted, RunFailed, StoreUnavailable, UserError
+from nanochat.journal import Event, Journal, format_events
 from nanochat.run import AttemptLog, History, Run
 from nanochat.stop import Stop
+from nanochat.storage import patiently
 
 HEARTBEAT_S = 3.0
+END_PATIENCE_S = 60
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +41,36 @@ class Attempt:
     def flush(self) -> None:
         """Store the journal, and raise Superseded if this attempt is no longer the run's writer."""
         self.journal.flush()
-        if self.superseded or self.run.has_attempt(self.number + 1):
+        if not self.superseded and self.run.has_attempt(self.number + 1):
             self.superseded = True
             self.stop.request("a newer attempt took over")
+        self.check_is_writer()
+
+    def check_is_writer(self) -> None:
+        if self.superseded:
             raise Superseded(f"A newer attempt has taken over {self.run.name}, so this one has stopped.")
+
+    def check_progress(self, limit: int) -> None:
+        """Fail if the last `limit` attempts were all cut short with nothing new saved. A failure restarts the count."""
+        stalled, reached = 0, 0
+        for attempt in self._earlier:
+            saved = [event["step"] for event in attempt.events if event["type"] in ("checkpoint", "resume")]
+            failed = (attempt.last("end") or {}).get("status") == "failed"
+            stalled = 0 if failed or max(saved, default=0) > reached else stalled + 1
+            reached = max([reached, *saved])
+        if limit != NEVER and stalled >= limit:
+            raise RunFailed(
+                f"{stalled} attempts in a row got no further than step {reached}, so {self.run.name} fails rather "
+                "than bill for ever. See `nanochat show`; try another region or a lower --save-minutes, "
+                "and launch again to resume."
+            )
+
+    def recover_events(self, number: int, events: list[Event]) -> None:
+        """Store the end of an earlier attempt's journal, which that attempt could not."""
+        for attempt in self._earlier:
+            if attempt.number == number and (missing := events[len(attempt.events) :]):
+                self.run.store.write(f"{self.run.attempt_folder(number)}/journal-99999.jsonl", format_events(missing))
+                attempt.events.extend(missing)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -52,18 +81,24 @@ class Attempt:
         status, reason = "finished", None
         try:
             yield
-        except (Interrupted, Superseded) as error:
+        except (Interrupted, Superseded, StoreUnavailable) as error:
             status, reason = "interrupted", str(error)
+            self.check_is_writer()  # not resumable: a relaunch would take the run back
             raise
         except BaseException as error:
+            if self.stop.reason and not isinstance(error, UserError | RunFailed):
+                status, reason = "interrupted", self.stop.reason  # the signal has hit a child too, such as a compiler
+                raise Interrupted(reason) from error
             status, reason = "failed", str(error) if isinstance(error, UserError | RunFailed) else repr(error)
             raise
         finally:
             ended.set()
             self.journal.append("end", status=status, reason=reason)
             try:
-                self.journal.flush()
+                patiently(self.journal.flush, END_PATIENCE_S if status == "finished" else 0)
             except OSError as error:
+                if status == "finished":  # not until the store says so
+                    raise
                 log.warning("The end of the journal was not stored: %s", error)
 
     def _beat(self, ended: threading.Event) -> None:

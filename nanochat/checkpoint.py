@@ -90,12 +90,13 @@ class Checkpoint:
         attempt, step = re.findall(r"\d+", self.folder)[-2:]
         return int(attempt), int(step)
 
-    def write(self, files: Mapping[str, bytes | memoryview], before_commit: Callable[[], None]) -> str:
+    def write(self, files: Mapping[str, bytes | memoryview], before_commit: Callable[[], None] = lambda: None) -> str:
         """Write the files, then the manifest. Returns the weights' SHA-256."""
         with ThreadPoolExecutor(1) as hasher:
             hashes = {name: hasher.submit(hashlib.sha256, data) for name, data in files.items()}
-            for name, data in files.items():
-                self.store.write(self._key(name), data)
+            # Small files first: they make the folder visible, so that an abandoned upload is found and pruned.
+            for name in sorted(files, key=lambda name: len(files[name])):
+                self.store.write(self._key(name), files[name])
         listed = {name: {"bytes": len(files[name]), "sha256": hashes[name].result().hexdigest()} for name in files}
         before_commit()
         self.store.write(self._key(MANIFEST), json_bytes({"format": FORMAT, "files": listed}))

@@ -19,7 +19,15 @@ _LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le
 
 def home() -> Path:
     """The folder of caches and of the default store."""
-    return Path(os.environ.get("NANOCHAT_HOME") or "~/.cache/nanochat").expanduser().absolute()
+    return user_path(os.environ.get("NANOCHAT_HOME") or "~/.cache/nanochat")
+
+
+def user_path(text: str) -> Path:
+    """MLflow passes `~` on unexpanded."""
+    try:
+        return Path(text).expanduser().absolute()
+    except RuntimeError as error:
+        raise UserError(f"{text} starts with the home of an unknown user. Give the full path.") from error
 
 
 def flag(name: str) -> str:
@@ -101,7 +109,9 @@ class Execution:
     """How one attempt at a run executes. Any of it may change on resume."""
 
     run_name: str | None = setting(None, "the same name resumes; by default it is derived from settings and code")
-    store: str | None = setting(None, "folder that holds the runs; by default NANOCHAT_HOME")
+    store: str | None = setting(
+        None, "a folder, s3://BUCKET/PREFIX, or s3 for your own bucket; by default NANOCHAT_STORE or NANOCHAT_HOME"
+    )
 
     device: str = setting("auto", "auto is CUDA, then MPS, then CPU", choices=("auto", "cuda", "mps", "cpu"))
     dtype: str = setting("auto", "auto is bfloat16 where the hardware has it", choices=("auto", "bfloat16", "float32"))
@@ -116,6 +126,14 @@ class Execution:
         NEVER, "steps between checkpoints, besides those by the clock and at the end", at_least=1, also=NEVER
     )
     save_minutes: float = setting(5.0, "minutes between checkpoints; -1 for never", above=0, also=NEVER)
+
+    cloud: str = setting(
+        "auto", "whose preemption notices to watch; auto asks SkyPilot", choices=("auto", "aws", "gcp", "azure", "none")
+    )
+    notice_wait_seconds: float = setting(300.0, "how long to wait to be taken after a notice", at_least=0, at_most=3600)
+    max_stalled_attempts: int = setting(
+        NEVER, "fail for good after this many interruptions in a row without progress; -1 never", at_least=1, also=NEVER
+    )
 
     tracking: bool = setting(True, "log to MLflow, at MLFLOW_TRACKING_URI or else in ./mlflow.db")
     upload_checkpoint: bool = setting(False, "also log the final checkpoint as an MLflow artifact")

@@ -13,6 +13,10 @@ class RunFailed(Exception):
     """A failure whose message says enough without a traceback."""
 
 
+class StoreUnavailable(OSError):
+    """Trouble with a store that may well pass."""
+
+
 class Interrupted(BaseException):
     """A request to stop. Like KeyboardInterrupt, it passes through `except Exception`."""
 

@@ -39,11 +39,15 @@ class Journal:
             end = len(self.events)
             if end == self._stored:
                 return
-            lines = "".join(json.dumps(event) + "\n" for event in self.events[self._segment_start : end])
-            self._store.write(f"{self._folder}/journal-{self._segment:05d}.jsonl", lines.encode())
+            lines = format_events(self.events[self._segment_start : end])
+            self._store.extend(f"{self._folder}/journal-{self._segment:05d}.jsonl", lines)
             self._stored = end
             if len(lines) >= SEGMENT_BYTES:
                 self._segment, self._segment_start = self._segment + 1, end
+
+
+def format_events(events: list[Event]) -> bytes:
+    return "".join(json.dumps(event) + "\n" for event in events).encode()
 
 
 def parse_events(segment: bytes) -> list[Event]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from nanochat.config import Execution, home
+from nanochat.config import Execution
 from nanochat.errors import UserError
 
 # Dense bf16 TFLOP/s. The first entry whose words are all in the card's name applies.
@@ -85,10 +85,11 @@ def _keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
-def configure_process() -> None:
-    """Call before torch does any work."""
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(home() / "compiled"))
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Also when the compiler has wrapped it."""
+    while error is not None and not isinstance(error, torch.OutOfMemoryError):
+        error = getattr(error, "inner_exception", None) or error.__cause__
+    return error is not None
 
 
 def _choose_device(wanted: str) -> tuple[torch.device, str]:

@@ -4,17 +4,23 @@ import hashlib
 import json
 import os
 import shutil
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
+
+from nanochat.errors import StoreUnavailable
+
+T = TypeVar("T")
 
 
 class Store(Protocol):
     """A missing key raises FileNotFoundError, and any other trouble another OSError."""
 
     uri: str
+    remote: bool  # whether it outlives this machine
 
     def read(self, key: str) -> bytes: ...
 
@@ -23,6 +29,16 @@ class Store(Protocol):
 
     def create(self, key: str, data: bytes) -> bool:
         """Write only if the key is absent. Of several callers with different data, exactly one gets True."""
+
+    def extend(self, key: str, data: bytes) -> None:
+        """Write a value that begins with the key's last one. An earlier call can never undo a later one."""
+
+    def upload(self, key: str, path: Path) -> None: ...
+
+    def download(self, key: str, path: Path) -> None: ...
+
+    def abandon_uploads(self, folder: str) -> None:
+        """Drop what unfinished writes have left in the folder: it is invisible, and billed."""
 
     def sizes(self, folder: str) -> dict[str, int]:
         """The size of everything under the folder, by key relative to it."""
@@ -38,8 +54,10 @@ class Store(Protocol):
 
 
 class LocalStore:
+    remote = False
+
     def __init__(self, root: Path) -> None:
-        self.root = root.expanduser().absolute()
+        self.root = root.absolute()
         self.uri = str(self.root)
 
     def read(self, key: str) -> bytes:
@@ -57,6 +75,21 @@ class LocalStore:
             return False
         return True
 
+    def extend(self, key: str, data: bytes) -> None:
+        self.write(key, data)
+
+    def upload(self, key: str, path: Path) -> None:
+        with atomic_path(self.root / key) as temporary:
+            shutil.copyfile(path, temporary)
+
+    def download(self, key: str, path: Path) -> None:
+        with atomic_path(path, durable=False) as temporary:
+            shutil.copyfile(self.root / key, temporary)
+
+    def abandon_uploads(self, folder: str) -> None:
+        for temporary in (self.root / folder).glob(".*"):
+            temporary.unlink(missing_ok=True)
+
     def sizes(self, folder: str) -> dict[str, int]:
         base = self.root / folder
         paths = (Path(parent, name) for parent, _, names in os.walk(base) for name in names if name[0] != ".")
@@ -73,16 +106,31 @@ class LocalStore:
         yield self.root / key
 
 
+def patiently(action: Callable[[], T], seconds: float) -> T:
+    """Repeat the action while the store is unavailable, for about this long."""
+    deadline, pause = time.monotonic() + seconds, 0.25
+    while True:
+        try:
+            return action()
+        except StoreUnavailable:
+            if time.monotonic() + pause > deadline:
+                raise
+        time.sleep(pause)
+        pause = min(2 * pause, 10)
+
+
 @contextmanager
-def atomic_path(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
-    """A temporary path whose content becomes `path`, durably, if the block succeeds."""
+def atomic_path(path: Path, *, exclusive: bool = False, durable: bool = True) -> Iterator[Path]:
+    """A temporary path whose content becomes `path` if the block succeeds. What has a checksum need not be durable."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         yield temporary
-        _sync_to_disk(temporary)
+        if durable:
+            _sync_to_disk(temporary)
         (os.link if exclusive else os.replace)(temporary, path)
-        _sync_to_disk(path.parent)
+        if durable:
+            _sync_to_disk(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -71,7 +71,13 @@ class Tokenizer:
 
     def encode_to_array(self, text: str) -> np.ndarray:
         """As `encode`, but no Python integers are built, so that threads scale."""
-        return self._encoding.encode_to_numpy(text, disallowed_special=())
+        try:
+            return self._encoding.encode_to_numpy(text, disallowed_special=())
+        except ValueError as error:
+            raise UserError(
+                f"The document that begins {text[:60]!r} cannot be tokenized ({error}). The limit on a run of "
+                "white space is about a million characters: remove the document, or shorten the run."
+            ) from error
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._encoding.decode(ids)

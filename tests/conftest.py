@@ -1,9 +1,11 @@
 import os
 
 import pytest
+from botocore.config import Config
 from hypothesis import HealthCheck, settings
 
 from helpers import Cli, write_corpus
+from s3_server import Gateway, moto_server
 
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
@@ -12,7 +14,17 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     OMP_NUM_THREADS="1",  # tests run side by side
 )
-for inherited in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_TRACKING_URI"):
+for inherited in (
+    "MLFLOW_RUN_ID",
+    "MLFLOW_EXPERIMENT_ID",
+    "MLFLOW_EXPERIMENT_NAME",
+    "MLFLOW_TRACKING_URI",
+    "NANOCHAT_STORE",
+    "SKYPILOT_CLUSTER_INFO",
+    "AWS_PROFILE",
+    "AWS_SESSION_TOKEN",
+    "AWS_ENDPOINT_URL_S3",
+):
     os.environ.pop(inherited, None)
 
 settings.register_profile(
@@ -59,3 +71,26 @@ def tracking(tmp_path, monkeypatch, empty_database):
     (tmp_path / "mlflow.db").write_bytes(empty_database)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path / 'mlflow.db'}")
     return MlflowClient(os.environ["MLFLOW_TRACKING_URI"])
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with moto_server() as url:
+        yield url
+
+
+@pytest.fixture
+def s3(s3_server, cli, monkeypatch):
+    """An empty bucket as the commands' store, behind a gateway that can misbehave."""
+    with Gateway(s3_server) as gateway:
+        for name, value in gateway.environment().items():
+            monkeypatch.setenv(name, value)
+        cli.settings["store"] = f"s3://{gateway.bucket}/team"
+        yield gateway
+
+
+@pytest.fixture
+def no_retries(monkeypatch):
+    from nanochat.cloud import s3
+
+    monkeypatch.setattr(s3, "CLIENT", s3.CLIENT.merge(Config(retries={"total_max_attempts": 1})))

@@ -57,6 +57,8 @@ def test_any_value_is_taken_or_refused_with_a_message(name, value):
         ({"compile": "maybe"}, "use 1 or 0"),
         ({"run_name": "../up"}, "cannot name a run"),
         ({"data": "[red]nowhere"}, "[red]nowhere"),
+        ({"store": "~no-such-user/runs"}, "unknown user"),
+        ({"store": "gs://bucket"}, "s3://BUCKET/PREFIX"),
         ({"store": "/dev/null/runs"}, "--store"),
     ],
 )
@@ -80,6 +82,14 @@ def test_a_dry_run_projects_the_full_run(cli):
     assert projection["projected_minutes"] == pytest.approx(full_steps * result.json["step_s"] / 60)
     assert projection["projected_cost_usd"] == pytest.approx(projection["projected_minutes"] / 10)
     assert "a device batch of 2 fits" in result.err
+    for rows in (1, 4):
+        assert (
+            cli.train(dry_run=1, run_name=None, device_batch_size=rows).json["projection"]["device_batch_size"] == rows
+        )
+
+
+def test_a_horizon_that_the_user_gives_replaces_the_presets(cli):
+    assert cli("plan", "--json", "--preset", "h100_d12", "--target-param-data-ratio", 21).json["num_iterations"] == 4410
 
 
 def test_a_batch_that_does_not_fit_names_the_remedy(cli):

@@ -17,9 +17,9 @@ from nanochat.storage import LocalStore
 class FlakyStore(LocalStore):
     fault = None
 
-    def write(self, key, data):
+    def extend(self, key, data):
         if self.fault != "refuse":
-            super().write(key, data)
+            super().extend(key, data)
         if self.fault:
             raise OSError(self.fault)
 

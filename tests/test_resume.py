@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 import subprocess
@@ -93,6 +94,14 @@ def test_a_compiled_run_on_two_threads_resumes_exactly(cli, monkeypatch):
     assert cli.show()["weights_sha256"] == cli.show("whole")["weights_sha256"]
 
 
+@pytest.mark.slow
+def test_ctrl_c_while_compiling_is_an_interruption(cli, home):
+    process = cli.spawn_train(compile=1)
+    process.wait_until(lambda: list(home.glob("compiled/*/*/*.cpp")), "the compiler")
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.exits_with(75) and cli.show()["status"] == "interrupted"
+
+
 def test_the_seed_sets_the_weights_and_the_device_batch_does_not(cli, home):
     results = [unbroken(cli), cli.train(device_batch_size=3).json, cli.train(run_name="other", seed=1).json]
     first, split, other = (load_file(home / result["checkpoint"] / "model.safetensors") for result in results)
@@ -160,16 +169,17 @@ def test_resume_falls_back_past_a_damaged_checkpoint(cli, home, name):
     assert [path.name[-1] for path in checkpoints(home)] == ["2", "6"]
 
 
-def test_a_crash_in_the_last_evaluation_loses_nothing(cli, monkeypatch):
+@pytest.mark.parametrize("step", [3, 6])
+def test_a_crash_in_an_evaluation_loses_nothing(cli, monkeypatch, step):
     expected = unbroken(cli)
     with (
         monkeypatch.context() as patch,
-        after_each_step(lambda state: state.step == 6 and patch.setattr(evaluations, "bits_per_byte", None)),
+        after_each_step(lambda state: state.step == step and patch.setattr(evaluations, "bits_per_byte", None)),
     ):
         assert cli.train().code == 1
-    assert (cli.show()["status"], cli.show()["weights_sha256"]) == ("failed", expected["weights_sha256"])
+    assert (cli.show()["status"], cli.show()["checkpoint_step"]) == ("failed", step)
     result = cli.train().json
-    assert (result["val_bpb"], result["attempts"][1]["from_step"]) == (expected["val_bpb"], 6)
+    assert (result["val_bpb"], result["attempts"][1]["from_step"]) == (expected["val_bpb"], step)
 
 
 @pytest.mark.parametrize("step", [3, 4])  # between saves, and just before one

@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import signal
 from pathlib import Path
@@ -42,6 +43,13 @@ def test_a_run_is_logged_whole(cli, tracking, tmp_path):
 def test_an_unknown_price_is_absent_not_zero(cli, tracking):
     assert cli.train().json["cost_usd"] is None
     assert "cost_usd" not in only_row(tracking).data.metrics and "mfu" not in only_row(tracking).data.metrics
+
+
+def test_a_partly_known_cost_does_not_pass_for_the_total(cli, tracking):
+    with sigterm_after(2):
+        cli.train(price_per_hour=5)
+    assert cli.train().json["cost_usd"] is None
+    assert math.isnan(only_row(tracking).data.metrics["cost_usd"])
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,10 @@ def read_fields(settings: Any, values: dict[str, Any]) -> Any:
 
 def read_settings(arguments: argparse.Namespace) -> tuple[Experiment, Execution]:
     values = PRESETS.get(arguments.preset, {}) | vars(arguments)
-    if "target_flops" in arguments and "num_iterations" not in arguments:
+    if (
+        ("target_flops" in arguments or "target_param_data_ratio" in arguments)
+        and not values.get("dry_run")
+        and "num_iterations" not in arguments
+    ):
         values.pop("num_iterations", None)  # the user's horizon, not the preset's
     return read_fields(Experiment, values), read_fields(Execution, values)

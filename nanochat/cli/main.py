@@ -12,11 +12,11 @@ from typing import NoReturn
 
 from nanochat import __version__
 from nanochat.cli.flags import Parser
-from nanochat.errors import EXIT_FAILED, EXIT_RESUMABLE, EXIT_USAGE, Interrupted, RunFailed, UserError
+from nanochat.errors import EXIT_FAILED, EXIT_RESUMABLE, EXIT_USAGE, Interrupted, RunFailed, StoreUnavailable, UserError
 from nanochat.tracking.console import Terminal
 
 # Each names a module here with `add_arguments` and `run`, which imports torch only once it runs.
-COMMANDS = ("plan", "prepare", "train", "runs", "show")
+COMMANDS = ("plan", "prepare", "train", "runs", "show", "sync")
 
 
 def build_parser() -> Parser:
@@ -49,6 +49,9 @@ def main(argv: list[str] | None = None) -> int:
     except UserError as error:
         terminal.complain(f"error: {error}")
         return EXIT_USAGE
+    except StoreUnavailable as error:
+        terminal.complain(f"The store is unavailable ({error}). Once it is back, run the same command to continue.")
+        return EXIT_RESUMABLE
     except (RunFailed, OSError) as error:
         terminal.complain(f"error: {error}")
         return EXIT_FAILED
@@ -63,6 +66,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def run(argv: list[str] | None = None) -> NoReturn:
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # before torch loads
     code = main(argv)
     if code == 0:
         sys.exit(0)

@@ -4,16 +4,21 @@ import argparse
 from typing import Any
 
 from nanochat.cli.flags import add_settings, read_settings
+from nanochat.cli.stores import open_store
+from nanochat.cloud.identity import known_cloud
+from nanochat.config import home
 from nanochat.stop import Stop
+from nanochat.storage import LocalStore
 from nanochat.tracking.console import Terminal
 
 add_arguments = add_settings
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
-    experiment, _ = read_settings(arguments)
+    experiment, execution = read_settings(arguments)
     stop = Stop()
     with stop.on_signals(), stop.at_once(), terminal.showing_progress():
+        from nanochat.data.cache import Cache
         from nanochat.data.prepare import prepare
         from nanochat.data.sources import find_source
         from nanochat.plan import make_plan
@@ -21,7 +26,12 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
         plan = make_plan(experiment)
         source = find_source(experiment.data, experiment.num_data_shards, plan.tokens)
         terminal.say(source.description)
-        result = prepare(source, experiment, plan, terminal.progress).describe()
+        store = open_store(execution.store, for_writing=True, cloud=known_cloud(execution.cloud))
+        cache = Cache(LocalStore(home()), store if store.remote else None)
+        result = prepare(source, experiment, plan, terminal.progress, cache).describe()
+        if store.remote:
+            terminal.say(f"Sharing the tokenizer and rows through {store.uri}.")
+            cache.share()
     if not arguments.json:
         terminal.fields(result)
     return result

@@ -1,14 +1,19 @@
 """From `--store` to a store."""
 
 import argparse
+import importlib.util
 import os
+import re
 import uuid
-from pathlib import Path
 
 from nanochat.cli.flags import add_fields
-from nanochat.config import Execution, home
+from nanochat.cloud.identity import is_ec2
+from nanochat.config import Execution, home, user_path
 from nanochat.errors import UserError
-from nanochat.storage import LocalStore, Store
+from nanochat.storage import LocalStore, Store, patiently
+
+OWN_BUCKET = "s3"
+CHECK_PATIENCE_S = 20
 
 
 def add_store(parser: argparse.ArgumentParser) -> None:
@@ -16,21 +21,43 @@ def add_store(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(store=None)
 
 
-def check_writable(store: Store) -> None:
-    """Before any long work, see that the store takes a write and gives it back."""
-    folder, probe = f"probes/{uuid.uuid4().hex}", os.urandom(16)
+def open_store(location: str | None, *, for_writing: bool = False, cloud: str | None = None) -> Store:
+    """For writing, also see that the store works, before any long work depends on it."""
+    location = location or os.environ.get("NANOCHAT_STORE") or str(home())
     try:
-        works = store.create(f"{folder}/probe", probe) and store.read(f"{folder}/probe") == probe
-        store.delete(folder)
+        store = patiently(lambda: _open(location, for_writing, cloud), CHECK_PATIENCE_S)
+        if for_writing:
+            patiently(lambda: _check(store), CHECK_PATIENCE_S)
     except OSError as error:
-        raise UserError(
-            f"The store {store.uri} cannot be written: {error}. Mend it, or give another --store."
-        ) from error
-    if not works:
-        raise UserError(f"The store {store.uri} does not give back what was written. Give another --store.")
+        raise UserError(f"The store {location} cannot be used: {error}. Mend that, or give another --store.") from error
+    return store
 
 
-def open_store(location: str | None) -> Store:
-    if location and "://" in location:
-        raise UserError(f"--store {location} is not a folder. Give a local path.")
-    return LocalStore(Path(location) if location else home())
+def _open(location: str, create: bool, cloud: str | None) -> Store:
+    if location != OWN_BUCKET and "://" not in location:
+        return LocalStore(user_path(location))
+    address = re.fullmatch(r"s3://([\w.-]+)(/.*)?", location)
+    if location != OWN_BUCKET and not address:
+        raise UserError(f"--store {location} is none of: a folder, s3://BUCKET/PREFIX, or s3 for your own bucket.")
+    if importlib.util.find_spec("boto3") is None:
+        raise UserError("An S3 store needs boto3, which is not installed. Install it, or give --store a folder.")
+    from nanochat.cloud.bucket import own_bucket
+    from nanochat.cloud.s3 import CLIENT, S3Store, as_os_errors, aws_session
+
+    with as_os_errors(location):
+        session = aws_session(on_ec2=cloud == "aws" or is_ec2())
+        if address:
+            return S3Store(session.client("s3", config=CLIENT), address[1], address[2] or "")
+    return own_bucket(session, create)
+
+
+def _check(store: Store) -> None:
+    folder, probe = f"probes/{uuid.uuid4().hex}", os.urandom(16)
+    key = f"{folder}/probe"
+    gives_back = store.create(key, probe) and store.read(key) == probe
+    overwrites = store.create(key, b"another")
+    store.delete(folder)
+    if not gives_back:
+        raise OSError("it does not give back what was written")
+    if overwrites:
+        raise OSError("it ignores conditional writes (If-None-Match), which keep two VMs off one run")

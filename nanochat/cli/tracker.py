@@ -4,13 +4,12 @@ import logging
 import os
 from collections.abc import Callable
 
-from nanochat.checkpoint import Checkpoint
 from nanochat.errors import UserError
-from nanochat.run import History, Run
+from nanochat.run import History
+from nanochat.storage import Store
 from nanochat.tracking.console import Terminal
 from nanochat.tracking.feed import Feed
 from nanochat.tracking.mlflow_view import MlflowView
-from nanochat.tracking.summary import summarize
 
 log = logging.getLogger(__name__)
 
@@ -41,22 +40,15 @@ class Tracker:
         if not self.view:
             return
         if not self._feed.close() and self._history:
-            log.warning("MLflow is behind. Once it answers, run the same command again to bring it up to date.")
+            log.warning("MLflow is behind. Once it answers, `nanochat sync` brings it up to date.")
         elif self._history:
-            self._print_link()
+            self._terminal.say(self.view.link_line())
 
-    def upload_checkpoint(self, run: Run) -> None:
-        """As an artifact. The store keeps the checkpoint either way, so a failure is only a warning."""
-        if not self.view:
-            return
+    def upload_checkpoint(self, store: Store, history: History) -> None:
+        """The store keeps the checkpoint either way, so a failure is only a warning."""
         try:
-            history = run.history()
-            row_id, final = self.view.sync(history), Checkpoint(run.store, summarize(history)["checkpoint"])
-            if "nanochat.checkpoint" not in self.view.client.get_run(row_id).data.tags:
-                for name in [*final.files(), "manifest.json"]:
-                    with run.store.as_file(f"{final.folder}/{name}") as path:
-                        self.view.client.log_artifact(row_id, str(path), "checkpoint")
-                self.view.client.set_tag(row_id, "nanochat.checkpoint", "checkpoint")
+            if self.view:
+                self.view.log_checkpoint(store, history, wanted=True)
         except Exception as error:
             log.warning("The checkpoint was not logged to MLflow, but is in the store: %s", error)
 
@@ -66,15 +58,6 @@ class Tracker:
             self.view.sync(history())
             if not (self._linked or last):
                 self._linked = True
-                self._print_link()
+                self._terminal.say(self.view.link_line())
         if last:
             self.view.release_launcher_row()
-
-    def _print_link(self) -> None:
-        assert self.view
-        serve = (
-            ""
-            if self.view.uri.startswith("http")
-            else f"  (serve it: make ui, or mlflow ui --backend-store-uri {self.view.uri})"
-        )
-        self._terminal.say(f"MLflow     {self.view.link()}{serve}")

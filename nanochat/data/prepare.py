@@ -3,15 +3,16 @@
 import fcntl
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from nanochat import tokenizer as bpe
 from nanochat.config import Experiment, home
 from nanochat.data import packing, rows
+from nanochat.data.cache import MANIFEST, Cache
 from nanochat.data.rows import Rows
 from nanochat.data.sources import GROUP_DOCUMENTS, Source, Split
 from nanochat.plan import Plan
@@ -19,7 +20,6 @@ from nanochat.progress import Progress, no_progress
 from nanochat.storage import LocalStore, fingerprint, json_bytes
 from nanochat.tokenizer import Tokenizer
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -51,8 +51,10 @@ class Data:
         }
 
 
-def prepare(source: Source, experiment: Experiment, plan: Plan, progress: Progress = no_progress) -> Data:
-    cache, context = Cache(LocalStore(home())), experiment.max_seq_len
+def prepare(
+    source: Source, experiment: Experiment, plan: Plan, progress: Progress = no_progress, cache: Cache | None = None
+) -> Data:
+    cache, context = cache or Cache(LocalStore(home())), experiment.max_seq_len
     with _one_process_at_a_time(home() / "prepare.lock"):
         tokenizer = _tokenizer(cache, source.train, experiment.vocab_size, progress)
         train = _rows(cache, source.train, tokenizer, context, plan.tokens // context, "pack rows", progress)
@@ -65,28 +67,6 @@ def prepare(source: Source, experiment: Experiment, plan: Plan, progress: Progre
             *(f"{count:,}" for count in (train.repeated_documents, train.documents, train.corpus_documents)),
         )
     return Data(tokenizer, train, validation)
-
-
-class Cache:
-    """Entries are folders, whole once they hold a manifest."""
-
-    def __init__(self, local: LocalStore) -> None:
-        self.local = local
-
-    def get(self, candidates: list[str], read: Callable[[Path], T], new: str, write: Callable[[Path], None]) -> T:
-        """Read the first candidate that verifies; failing that, write the entry `new`."""
-        for entry in candidates:
-            if (self.local.root / entry / rows.MANIFEST).exists():
-                try:
-                    return read(self.local.root / entry)
-                except (OSError, ValueError, KeyError) as error:
-                    log.warning("The cached %s is damaged (%s), so it is made again.", entry, error)
-            self.local.delete(entry)
-        write(self.local.root / new)
-        return read(self.local.root / new)
-
-    def names(self, folder: str) -> list[str]:
-        return self.local.folders(folder)
 
 
 def _tokenizer(cache: Cache, split: Split, vocab_size: int, progress: Progress) -> Tokenizer:
@@ -106,11 +86,11 @@ def _tokenizer(cache: Cache, split: Split, vocab_size: int, progress: Progress) 
         tokenizer = Tokenizer.train(documents(), vocab_size)
         progress("train tokenizer", 100, 100)
         LocalStore(folder).write("tokenizer.json", tokenizer.to_json())
-        LocalStore(folder).write(rows.MANIFEST, json_bytes({"format": bpe.FORMAT, "sha256": tokenizer.sha256}))
+        LocalStore(folder).write(MANIFEST, json_bytes({"format": bpe.FORMAT, "sha256": tokenizer.sha256}))
 
     def read(folder: Path) -> Tokenizer:
         tokenizer = Tokenizer.from_json((folder / "tokenizer.json").read_bytes())
-        if tokenizer.sha256 != json.loads((folder / rows.MANIFEST).read_bytes())["sha256"]:
+        if tokenizer.sha256 != json.loads((folder / MANIFEST).read_bytes())["sha256"]:
             raise ValueError("its checksum is wrong")
         return tokenizer
 

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
+from nanochat.data.cache import MANIFEST
 from nanochat.data.packing import Row
 from nanochat.errors import require_format
 from nanochat.progress import Progress
 from nanochat.storage import atomic_path, file_sha256, json_bytes
 
 FORMAT = 1
-TOKENS, COUNTS, MANIFEST = "tokens.bin", "counts.bin", "manifest.json"
+TOKENS, COUNTS = "tokens.bin", "counts.bin"
 _COUNT_TYPE = np.dtype([("documents", "<u4"), ("repeated", "<u4"), ("tokens", "<u8")])
 
 
@@ -35,7 +36,7 @@ def write_rows(
     dtype = "<u2" if vocab_size <= 2**16 else "<u4"
     digest, row_length = hashlib.sha256(), 0
     with (
-        atomic_path(folder / TOKENS) as tokens_path,
+        atomic_path(folder / TOKENS, durable=False) as tokens_path,
         atomic_path(folder / COUNTS) as counts_path,
         tokens_path.open("wb") as tokens_file,
         counts_path.open("wb") as counts_file,

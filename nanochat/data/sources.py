@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from nanochat.config import AUTO, home
+from nanochat.config import AUTO, home, user_path
 from nanochat.data.builtin import builtin_folder
 from nanochat.errors import UserError
 from nanochat.progress import Progress
@@ -78,7 +78,7 @@ def find_source(data: str, num_shards: int, tokens: int) -> Source:
     """Check `--data` and list its shards. Nothing is downloaded."""
     if data in HUB_DATASETS:
         return _hub_source(data, num_shards, tokens)
-    folder = builtin_folder() if data == "builtin" else Path(data).expanduser().absolute()
+    folder = builtin_folder() if data == "builtin" else user_path(data)
     if not data or not folder.is_dir():
         raise UserError(
             f"--data {data!r} is not a folder. Use {', '.join(HUB_DATASETS)}, builtin, or a folder of parquet shards."

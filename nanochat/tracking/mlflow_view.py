@@ -13,9 +13,10 @@ from nanochat.config import AUTO
 from nanochat.errors import UserError
 from nanochat.redact import redact
 from nanochat.run import History
+from nanochat.storage import Store
 from nanochat.tracking.after_launcher import DELETE, have_last_word
 from nanochat.tracking.series import new_points
-from nanochat.tracking.summary import last_heard, run_status
+from nanochat.tracking.summary import last_heard, run_status, summarize
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -69,12 +70,13 @@ class MlflowView:
                     "sqlite:///PATH or http://HOST:PORT, or pass --tracking 0."
                 ) from error
 
-    def link(self) -> str:
-        """The runs table, with val_bpb and cost showing."""
-        base = "http://127.0.0.1:5000"
+    def link_line(self) -> str:
+        """A link to the runs table, with val_bpb and cost showing."""
+        base, hint = "http://127.0.0.1:5000", f"  (serve it: make ui, or mlflow ui --backend-store-uri {self.uri})"
         if (url := urlparse(self.uri)).scheme in ("http", "https"):
-            base = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
-        return f"{base}/#/experiments/{self.experiment_id}/runs?workflowType=machine_learning&viewStateShareKey=board"
+            base, hint = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}", ""
+        view = "workflowType=machine_learning&viewStateShareKey=board"
+        return f"MLflow     {base}/#/experiments/{self.experiment_id}/runs?{view}{hint}"
 
     def launcher_name(self) -> str | None:
         """What was given to `mlflow run --run-name`, as opposed to a name that MLflow made up."""
@@ -116,6 +118,23 @@ class MlflowView:
             self.client.set_tag(row_id, "nanochat.samples", str(len(samples)))
         return str(row_id)
 
+    def log_checkpoint(self, store: Store, history: History, wanted: bool = False) -> None:
+        """Log a finished run's last checkpoint as an artifact, once, if its last attempt or the caller wants it."""
+        if history.finished and (wanted or history.attempts[-1].info["execution"]["upload_checkpoint"]):
+            row, folder = self._row(history), summarize(history)["checkpoint"]
+            if "nanochat.checkpoint" not in row.data.tags:
+                for name in store.sizes(folder):
+                    with store.as_file(f"{folder}/{name}") as path:
+                        self.client.log_artifact(row.info.run_id, str(path), "checkpoint")
+                self.client.set_tag(row.info.run_id, "nanochat.checkpoint", "checkpoint")
+
+    def was_deleted(self, history: History) -> bool:
+        """Whether the user has deleted the run's row, and so would not thank a sync for a new one."""
+        run_id = history.record["id"]
+        if run_id in self._rows:
+            return bool(self._row(history).info.lifecycle_stage == "deleted")
+        return self._find(run_id, deleted=True) is not None and self._find(run_id) is None
+
     def release_launcher_row(self) -> None:
         """Call last. Removes the row that `mlflow run` made if it stands for no run, and else guards its status."""
         if self._launcher_row:
@@ -155,11 +174,15 @@ class MlflowView:
             self._rows[record["id"]], self.experiment_id = row.info.run_id, row.info.experiment_id
         return self.client.get_run(self._rows[record["id"]])
 
-    def _find(self, run_id: str) -> "Row | None":
+    def _find(self, run_id: str, deleted: bool = False) -> "Row | None":
+        from mlflow.entities import ViewType
+
         if not re.fullmatch("[0-9a-f]+", run_id):
             raise ValueError(f"{run_id!r} is not a run's id")
         experiments = [experiment.experiment_id for experiment in self.client.search_experiments()]
-        rows = self.client.search_runs(experiments, f"tags.`{ID_TAG}` = '{run_id}'")
+        rows = self.client.search_runs(
+            experiments, f"tags.`{ID_TAG}` = '{run_id}'", ViewType.DELETED_ONLY if deleted else ViewType.ACTIVE_ONLY
+        )
         return min(rows, key=lambda row: (-len(row.data.metrics), row.info.run_id), default=None)
 
     def _experiment(self) -> str:
@@ -190,6 +213,7 @@ def _tags(history: History) -> dict[str, str]:
             "host": latest.info["process"]["host"],
             "status_reason": (latest.last("end") or {}).get("reason") or "",
         }
+        tags |= {f"cluster.{key}": value for key, value in latest.info.get("cluster", {}).items()}
         tags["cost_known"] = all(each.info["execution"]["price_per_hour"] is not None for each in history.attempts)
     for kind in ("runtime", "data"):
         event = history.last(kind) or {}

@@ -1,5 +1,6 @@
 """A run's journal as metric series, with one value a step."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -37,7 +38,9 @@ def _all_points(history: History) -> Iterator[tuple[str, int, float | None, floa
 
     def totals(step: int, usages: list[Usage], time: float) -> Iterator[tuple[str, int, float | None, float]]:
         yield "wall_s", step, sum(each.seconds for each in usages), time
-        yield "cost_usd", step, total_cost(usages), time
+        cost = total_cost(usages)
+        was_known = usages[0].price_per_hour is not None  # then its last value must not pass for the total
+        yield "cost_usd", step, math.nan if cost is None and was_known else cost, time
 
     for attempt in history.attempts:
         for event in attempt.events:

@@ -1,6 +1,7 @@
 """The training loop. It reports only by appending to the journal."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor
 
@@ -8,7 +9,7 @@ from nanochat.attempt import Attempt
 from nanochat.errors import Interrupted
 from nanochat.plan import Rates
 from nanochat.train.evaluations import Evaluation
-from nanochat.train.meter import Meter
+from nanochat.train.meter import Diverged, Meter
 from nanochat.train.saver import Saver
 from nanochat.train.state import TrainState
 
@@ -23,13 +24,33 @@ def train(
     saver: Saver,
     meter: Meter,
 ) -> None:
-    first_step, history = state.step, attempt.history()
+    first_step, history, stop = state.step, attempt.history(), attempt.stop
     measured = {(each.kind, event["step"]) for each in evaluations for event in history.events(each.kind)}
+
+    def abandonable() -> AbstractContextManager[None]:
+        """Compiling can outlast a notice, and until it is done there is nothing new to save."""
+        return stop.at_once() if state.compiled and state.step == first_step else nullcontext()
+
+    def save_now() -> None:
+        with meter.paused("checkpoint"):
+            saver.save_now()
+
+    def evaluate(evaluation: Evaluation) -> None:
+        with meter.paused("evaluation"):
+            stop.check()
+            try:
+                with abandonable():
+                    results = evaluation.measure(state.step)
+            except Exception as error:
+                if not isinstance(error, Diverged):  # the weights are as good as they were
+                    save_now()
+                raise
+            attempt.journal.append(evaluation.kind, step=state.step, **results)
+
     try:
         while True:
             if state.step == last_step:
-                with meter.paused("checkpoint"):
-                    saver.save_now()  # before the last evaluation, so that a crash there loses nothing
+                save_now()  # before the last evaluation, so that even a hard crash there loses nothing
             elif saver.due():
                 with meter.paused("checkpoint"):
                     saver.start()
@@ -37,20 +58,19 @@ def train(
             for evaluation in evaluations:
                 done_before = state.step == first_step and (evaluation.kind, state.step) in measured
                 if evaluation.due(state.step, last_step) and not done_before:
-                    with meter.paused("evaluation"):
-                        attempt.stop.check()
-                        attempt.journal.append(evaluation.kind, step=state.step, **evaluation.measure(state.step))
+                    evaluate(evaluation)
             if state.step == last_step:
                 return
 
-            attempt.stop.check()
+            stop.check()
             meter.enter("first step" if state.step == first_step else "training")
             rates = rates_at(state.step)
-            loss = take_step(rates)
+            with abandonable():
+                loss = take_step(rates)
             meter.record(state.step, rates, loss)
-    except Interrupted:  # raised only between steps, so the state is whole
-        with meter.paused("checkpoint"):
-            saver.save_now()
+    except Interrupted:
+        if state.step > first_step:  # then it came between steps, and the state is whole
+            save_now()
         raise
     finally:
         saver.wait()

@@ -22,11 +22,28 @@ class Diverged(RunFailed):
         )
 
 
+class Mark:
+    """A point in the device's work. On CUDA the host runs ahead, so only the GPU knows when it got there."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
+        if self._event:
+            self._event.record()
+        self._time = time.perf_counter()
+
+    def seconds_since(self, earlier: "Mark") -> float:
+        """Waits for the device to get here."""
+        if self._event and earlier._event:
+            self._event.synchronize()
+            return earlier._event.elapsed_time(self._event) / 1000
+        return self._time - earlier._time
+
+
 class Meter:
     def __init__(self, journal: Journal, plan: Plan, device: torch.device, peak_flops: float | None) -> None:
         self._journal, self._plan, self._device, self._peak_flops = journal, plan, device, peak_flops
-        self._pending: tuple[int, Rates, Tensor, torch.cuda.Event | None] | None = None
-        self._last_end = time.perf_counter()
+        self._pending: tuple[int, Rates, Tensor, Mark] | None = None
+        self._last_end = Mark(device)
         self._phase = "setup"
 
     def enter(self, phase: str) -> None:
@@ -36,24 +53,19 @@ class Meter:
 
     def record(self, step: int, rates: Rates, loss: Tensor) -> None:
         """On CUDA a loss is read one step late, while the GPU has the next step to work on."""
-        if not loss.is_cuda:
-            self._pending = step, rates, loss, None
-            return self.drain()
-        loss, ready = loss.to("cpu", non_blocking=True), torch.cuda.Event()
-        ready.record()
+        pending = step, rates, loss.to("cpu", non_blocking=loss.is_cuda), Mark(self._device)
         self.drain()
-        self._pending = step, rates, loss, ready
+        self._pending = pending
+        if not loss.is_cuda:
+            self.drain()
 
     def drain(self) -> None:
         if self._pending is None:
             return
-        (step, rates, loss, ready), self._pending = self._pending, None
-        if ready is not None:
-            ready.synchronize()
-        value, now = loss.item(), time.perf_counter()
-        if not math.isfinite(value):
+        (step, rates, loss, end), self._pending = self._pending, None
+        seconds, self._last_end = end.seconds_since(self._last_end), end
+        if not math.isfinite(value := loss.item()):
             raise Diverged("The loss", step)
-        seconds, self._last_end = now - self._last_end, now
         tok_per_sec = self._plan.total_batch_size / seconds
         self._journal.append(
             "step",
@@ -72,4 +84,4 @@ class Meter:
         self.drain()
         self.enter(phase)
         yield
-        self._last_end = time.perf_counter()
+        self._last_end = Mark(self._device)

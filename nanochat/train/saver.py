@@ -10,14 +10,18 @@ from typing import Any
 from nanochat import checkpoint
 from nanochat.attempt import Attempt
 from nanochat.checkpoint import Checkpoint, Damaged, Snapshot
-from nanochat.config import NEVER, Execution
-from nanochat.errors import RunFailed, UserError
-from nanochat.storage import json_bytes
+from nanochat.config import NEVER, Execution, home
+from nanochat.errors import RunFailed, StoreUnavailable, UserError
+from nanochat.journal import format_events, parse_events
+from nanochat.storage import LocalStore, json_bytes, patiently
 from nanochat.tokenizer import Tokenizer
 from nanochat.train.meter import Diverged
 from nanochat.train.state import TrainState
 
 KEEP = 2
+RESUME_PATIENCE_S = 120
+SAVE_PATIENCE_S = 300  # for a save that must succeed: the last, or one before stopping
+SPARE_JOURNAL = "journal.jsonl"
 
 log = logging.getLogger(__name__)
 
@@ -38,20 +42,27 @@ class Saver:
         self._snapshots = {name: Snapshot(tensors) for name, tensors in state.tensors().items()}
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        # Where a checkpoint goes that a remote store will not take. It helps only if this disk survives.
+        self._spare = LocalStore(home() / "spare" / attempt.history().record["id"])
         self._damaged: set[Checkpoint] = set()
         self._taken_step, self._taken_at = 0, clock()
         self.saved_step = 0  # in the store; step 0 needs no saving, as the seed gives it
 
     def resume(self) -> None:
         """Load the newest checkpoint that verifies, if there is any."""
+        patiently(self._resume, RESUME_PATIENCE_S)
+
+    def _resume(self) -> None:
         run = self._attempt.run
-        for candidate, committed in checkpoint.list_checkpoints(run.store, run.folder).items():
-            if committed:
-                try:
-                    return self._load(candidate)
-                except Damaged as error:
-                    log.warning("Passing over the damaged checkpoint %s: %s.", candidate.uri, error)
-                    self._damaged.add(candidate)
+        found = checkpoint.list_checkpoints(run.store, run.folder) | checkpoint.list_checkpoints(
+            self._spare, run.folder
+        )
+        for candidate in sorted(filter(found.get, found), key=lambda each: each.order, reverse=True):
+            try:
+                return self._load(candidate)
+            except Damaged as error:
+                log.warning("Passing over the damaged checkpoint %s: %s.", candidate.uri, error)
+                self._damaged.add(candidate)
         if self._damaged:
             raise UserError(
                 f"Every checkpoint of {run.name} is damaged. Restore one, or remove "
@@ -68,8 +79,14 @@ class Saver:
             )
         for name, tensors in self._state.tensors().items():
             source.load_into(name, tensors)
-        self._state.step = self._taken_step = self.saved_step = meta["step"]
         weights_sha256 = source.files()[checkpoint.MODEL]["sha256"]
+        if source.store is self._spare:
+            with source.verified(SPARE_JOURNAL) as path:
+                self._attempt.recover_events(source.order[0], parse_events(path.read_bytes()))
+            self._attempt.stop.save_wanted.set()
+        else:
+            self._taken_step = self.saved_step = meta["step"]
+        self._state.step = meta["step"]
         self._attempt.journal.append("resume", step=meta["step"], folder=source.folder, weights_sha256=weights_sha256)
 
     def due(self) -> bool:
@@ -84,44 +101,57 @@ class Saver:
         # Unlike --save-every, these can wait for a slow store rather than hold up the loop.
         return self._writing is None and (by_clock or self._attempt.stop.save_wanted.is_set())
 
-    def start(self) -> None:
+    def start(self, patience_s: float = 0) -> None:
         """Copy the state and return; the copy is written in the background."""
         self.wait()
         self._attempt.stop.save_wanted.clear()
         for name, tensors in self._state.tensors().items():
             self._snapshots[name].take(tensors)
         self._taken_step, self._taken_at = self._state.step, self._clock()
-        self._writing = self._writer.submit(self._write, self._state.step)
+        self._writing = self._writer.submit(self._write, self._state.step, patience_s)
 
-    def wait(self) -> None:
+    def wait(self, must_succeed: bool = False) -> None:
         writing, self._writing = self._writing, None
         try:
             if writing:
                 writing.result()
         except OSError as error:
-            log.warning("The checkpoint of step %d was not saved: %s", self._taken_step, error)
+            message = f"Step {self._taken_step} was not saved to {self._attempt.run.store.uri}: {error}"
+            if not must_succeed:
+                log.warning("%s", message)
+            elif isinstance(error, StoreUnavailable):
+                raise StoreUnavailable(message) from error
+            else:
+                raise RunFailed(f"{message}. Mend that, then run the same command to resume.") from error
 
     def save_now(self) -> None:
         """Return only once the present step is in the store."""
+        self._attempt.check_is_writer()
         self.wait()
         if self.saved_step != self._state.step:
-            self.start()
-            self.wait()
-        if self.saved_step != self._state.step:
-            raise RunFailed(
-                f"Step {self._state.step} could not be saved to {self._attempt.run.store.uri}. "
-                f"Mend the store, then run the same command to resume from step {self.saved_step}."
-            )
+            self.start(SAVE_PATIENCE_S)
+            self.wait(must_succeed=True)
 
-    def _write(self, step: int) -> None:
+    def _write(self, step: int, patience_s: float) -> None:
         if not self._snapshots[checkpoint.MODEL].is_finite():
             raise Diverged("A weight", step)
         attempt, started = self._attempt, time.perf_counter()
         files: dict[str, bytes | memoryview] = {name: snapshot.file for name, snapshot in self._snapshots.items()}
         files |= {checkpoint.TOKENIZER: self._tokenizer_json, checkpoint.META: json_bytes({**self._meta, "step": step})}
         target = checkpoint.checkpoint_at(attempt.run.store, attempt.run.folder, attempt.number, step)
-        # The journal goes first, since a resume never repeats the steps before its checkpoint.
-        weights_sha256 = target.write(files, before_commit=attempt.flush)
+
+        def write() -> str:
+            # The journal goes before the manifest, since a resume never repeats the steps before its checkpoint.
+            return target.write(files, before_commit=attempt.flush)
+
+        try:
+            weights_sha256 = write()
+        except OSError:
+            if target.store.remote:
+                self._write_spare(Checkpoint(self._spare, target.folder), files)
+            if not patience_s:
+                raise
+            weights_sha256 = patiently(write, patience_s)
         self.saved_step = step
         attempt.journal.append(
             "checkpoint",
@@ -131,12 +161,25 @@ class Saver:
             bytes=sum(map(len, files.values())),
             seconds=round(time.perf_counter() - started, 3),
         )
-        self._prune(target)
+        self._spare.delete("")
+        try:
+            self._prune(target, KEEP)
+        except OSError as error:
+            log.warning("Older checkpoints were not removed: %s", error)
 
-    def _prune(self, newest: Checkpoint) -> None:
+    def _write_spare(self, spare: Checkpoint, files: dict[str, bytes | memoryview]) -> None:
+        try:
+            spare.write(files | {SPARE_JOURNAL: format_events(self._attempt.history().attempts[-1].events)})
+            self._prune(spare, 1)
+        except OSError as error:
+            log.warning("No spare checkpoint could be written to the local disk either: %s", error)
+
+    def _prune(self, newest: Checkpoint, keep: int) -> None:
+        """Touches only what is older than `newest`, so never a later attempt's work."""
         found = checkpoint.list_checkpoints(newest.store, self._attempt.run.folder)
         whole = [each for each, committed in found.items() if committed and each not in self._damaged]
-        kept = [each for each in whole if each.order <= newest.order][:KEEP]
+        kept = [each for each in whole if each.order <= newest.order][:keep]
         for each in found:
             if each.order < newest.order and each not in kept:
                 each.store.delete(each.folder)
+        newest.store.abandon_uploads(newest.folder)  # of a first try that failed

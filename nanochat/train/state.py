@@ -17,6 +17,7 @@ from nanochat.runtime import Runtime, configure_torch
 class TrainState:
     model: GPT
     optimizer: Optimizer
+    compiled: bool = False
     step: int = 0  # steps done
 
     def tensors(self) -> dict[str, dict[str, Tensor]]:
@@ -32,4 +33,4 @@ def new_state(experiment: Experiment, plan: Plan, runtime: Runtime) -> TrainStat
     if runtime.compile:
         model.compile_regions()
         optimizer.compile()
-    return TrainState(model, optimizer)
+    return TrainState(model, optimizer, runtime.compile)

@@ -1,0 +1,123 @@
+"""Watches a cloud's metadata service for word that this VM is about to be taken."""
+
+import logging
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import requests
+
+from nanochat.stop import Stop
+
+POLL_S = 1.0
+METADATA_URL = "http://169.254.169.254"  # the same link-local address on all three clouds
+FAILURES_BEFORE_WARNING = 5
+
+Notice = Literal["preemption", "risk"] | None
+log = logging.getLogger(__name__)
+
+
+class Metadata(ABC):
+    timeout_s = 2.0
+
+    def __init__(self, url: str) -> None:
+        self.url, self.session = url, requests.Session()
+        self.session.trust_env = False  # never through a proxy
+
+    def request(self, path: str, headers: dict[str, str], method: str = "GET") -> requests.Response:
+        return self.session.request(
+            method, self.url + path, headers=headers, timeout=self.timeout_s, allow_redirects=False
+        )
+
+    @abstractmethod
+    def poll(self) -> Notice:
+        """Raises if the service gives no clear answer, which is never taken for "no notice"."""
+
+
+class Aws(Metadata):
+    _token = ""
+
+    def poll(self) -> Notice:
+        if self._has("spot/instance-action"):
+            return "preemption"
+        return "risk" if self._has("events/recommendations/rebalance") else None
+
+    def _has(self, item: str) -> bool:
+        path = f"/latest/meta-data/{item}"
+        response = self.request(path, {"X-aws-ec2-metadata-token": self._token}) if self._token else None
+        if response is None or response.status_code == requests.codes.unauthorized:
+            renewed = self.request("/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "21600"}, "PUT")
+            renewed.raise_for_status()
+            self._token = renewed.text
+            response = self.request(path, {"X-aws-ec2-metadata-token": self._token})
+        if response.status_code == requests.codes.not_found:
+            return False
+        response.raise_for_status()
+        return isinstance(response.json(), dict)
+
+
+class Gcp(Metadata):
+    def poll(self) -> Notice:
+        response = self.request("/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
+        response.raise_for_status()
+        return "preemption" if response.text.strip() == "TRUE" else None
+
+
+class Azure(Metadata):
+    timeout_s = 130.0  # the first call can take two minutes
+    _name = ""
+
+    def poll(self) -> Notice:
+        self._name = self._name or self._get("/metadata/instance/compute/name?api-version=2021-02-01&format=text").text
+        events = self._get("/metadata/scheduledevents?api-version=2020-07-01").json()["Events"]
+        self.timeout_s = Metadata.timeout_s
+        ours = any(event["EventType"] == "Preempt" and self._name in event["Resources"] for event in events)
+        return "preemption" if ours else None
+
+    def _get(self, path: str) -> requests.Response:
+        response = self.request(path, {"Metadata": "true"})
+        response.raise_for_status()
+        return response
+
+
+_SERVICES: dict[str, Callable[[str], Metadata]] = {"aws": Aws, "gcp": Gcp, "azure": Azure}
+
+
+@contextmanager
+def watching(cloud: str | None, stop: Stop) -> Iterator[threading.Event]:
+    """Turn the cloud's notices into requests to stop or to save. The event is set once the VM is to be taken."""
+    preempted, ended = threading.Event(), threading.Event()
+    url = os.environ.get("NANOCHAT_METADATA_URL")
+
+    def watch(metadata: Metadata) -> None:
+        failures, at_risk = 0, False
+        while not ended.is_set():
+            try:
+                notice, failures = metadata.poll(), 0
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                notice, failures = None, failures + 1
+                if failures == FAILURES_BEFORE_WARNING:
+                    log.warning(
+                        "Preemption notices cannot be read, so only periodic checkpoints protect the run: %s", error
+                    )
+            if notice == "preemption":
+                preempted.set()
+                return stop.request(f"{cloud} preemption notice")
+            if notice == "risk" and not at_risk:
+                at_risk = True
+                log.warning("%s says that this VM is at risk: saving, and carrying on.", cloud)
+                stop.save_wanted.set()
+            ended.wait(POLL_S)
+
+    if cloud == "aws" and not url and os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
+        log.warning("AWS_EC2_METADATA_DISABLED is set, so preemption notices are not watched.")
+    elif cloud:
+        metadata = _SERVICES[cloud](url or METADATA_URL)
+        threading.Thread(target=watch, args=(metadata,), daemon=True).start()
+    try:
+        yield preempted
+    finally:
+        ended.set()

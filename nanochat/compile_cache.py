@@ -1,0 +1,51 @@
+"""torch.compile's cache folder, shared through a remote store so that a new machine compiles nothing again."""
+
+import logging
+import os
+import platform
+import tarfile
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from nanochat.config import home
+from nanochat.storage import LocalStore, Store, fingerprint
+
+log = logging.getLogger(__name__)
+
+
+class CompileCache:
+    def __init__(self, shared: Store | None, *shaped_by: Any) -> None:
+        """One folder for each kind of machine and shape of run. Inductor's own keys tell edits to the code apart."""
+        self._shared, self._local = shared, LocalStore(home())
+        self._folder = f"compiled/{fingerprint(platform.python_version_tuple()[:2], shaped_by)}"
+        self._already_shared: set[str] = set()
+
+    def activate(self) -> None:
+        path = self._local.root / self._folder
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(path)
+        if not self._shared:
+            return
+        try:
+            with self._shared.as_file(f"{self._folder}/cache.tar.gz") as file, tarfile.open(file) as archive:
+                self._already_shared = set(archive.getnames())
+                archive.extractall(path, filter="data")
+            log.info("Fetched the compile cache from %s.", self._shared.uri)
+        except FileNotFoundError:
+            pass
+        except (OSError, EOFError, tarfile.TarError) as error:
+            log.warning("The shared compile cache is of no use, so the model is compiled afresh: %s", error)
+            self._local.delete(self._folder)
+            self._already_shared = set()
+
+    def share(self) -> None:
+        if not self._shared:
+            return
+        names = {name for name in self._local.sizes(self._folder) if not name.endswith((".lock", ".gch"))}
+        if names - self._already_shared:
+            with tempfile.NamedTemporaryFile() as file:
+                with tarfile.open(file.name, "w:gz", compresslevel=1) as archive:
+                    for name in sorted(names):
+                        archive.add(self._local.root / self._folder / name, name)
+                self._shared.upload(f"{self._folder}/cache.tar.gz", Path(file.name))
+            self._shared.abandon_uploads(self._folder)

@@ -1,0 +1,72 @@
+"""Prepared data on the local disk, shared through a remote store so that a new machine repeats no work."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from nanochat.storage import LocalStore, Store, patiently
+
+MANIFEST = "manifest.json"
+PATIENCE_S = 60
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class Cache:
+    """Entries are folders, whole once they hold a manifest."""
+
+    def __init__(self, local: LocalStore, shared: Store | None = None) -> None:
+        self.local, self.shared = local, shared
+        self._used: list[str] = []
+        self._damaged_in_shared: set[str] = set()
+
+    def names(self, folder: str) -> set[str]:
+        shared = self.shared
+        return {*self.local.folders(folder), *(patiently(lambda: shared.folders(folder), PATIENCE_S) if shared else ())}
+
+    def get(self, candidates: list[str], read: Callable[[Path], T], new: str, write: Callable[[Path], None]) -> T:
+        """Read the first candidate that verifies, local ones first; failing that, write the entry `new`."""
+        for store in filter(None, (self.local, self.shared)):
+            for entry in candidates:
+                if store is not self.local:
+                    patiently(lambda: self._download(store, entry), PATIENCE_S)  # noqa: B023
+                if (self.local.root / entry / MANIFEST).exists():
+                    try:
+                        value = read(self.local.root / entry)
+                    except (OSError, ValueError, KeyError) as error:
+                        log.warning("%s/%s is damaged (%s), so it is made again.", store.uri, entry, error)
+                        if store is not self.local:
+                            self._damaged_in_shared.add(entry)
+                    else:
+                        self._used.append(entry)
+                        return value
+                self.local.delete(entry)
+        write(self.local.root / new)
+        self._used.append(new)
+        return read(self.local.root / new)
+
+    def share(self) -> None:
+        """Give the shared store the entries in use that it lacks."""
+        if shared := self.shared:
+            patiently(lambda: self._upload(shared), PATIENCE_S)
+
+    def _download(self, store: Store, entry: str) -> None:
+        if MANIFEST in (sizes := store.sizes(entry)):
+            log.info("Fetching %s/%s (%.0f MB).", store.uri, entry, sum(sizes.values()) / 1e6)
+            for name in _manifest_last(sizes):
+                store.download(f"{entry}/{name}", self.local.root / entry / name)
+
+    def _upload(self, store: Store) -> None:
+        while self._damaged_in_shared:
+            store.delete(self._damaged_in_shared.pop())
+        for entry in self._used:
+            if MANIFEST not in store.sizes(entry):
+                for name in _manifest_last(self.local.sizes(entry)):
+                    store.upload(f"{entry}/{name}", self.local.root / entry / name)
+                store.abandon_uploads(entry)
+
+
+def _manifest_last(sizes: dict[str, int]) -> list[str]:
+    return sorted((name for name in sizes if "/" not in name), key=lambda name: name == MANIFEST)

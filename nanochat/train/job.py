@@ -1,0 +1,70 @@
+"""All that is settled before a run starts, and whether it is the same as a stored run's."""
+
+import logging
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from nanochat.config import AUTO, Execution, Experiment
+from nanochat.data.sources import Source, find_source
+from nanochat.errors import UserError
+from nanochat.plan import Plan, make_plan
+from nanochat.provenance import code_sha256
+from nanochat.run import History
+from nanochat.runtime import Runtime, choose_runtime
+from nanochat.storage import fingerprint
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    experiment: Experiment
+    execution: Execution
+    plan: Plan
+    runtime: Runtime
+    source: Source
+
+    def record(self) -> dict[str, Any]:
+        return {"experiment": asdict(self.experiment), "plan": asdict(self.plan), "source": self.source.identity}
+
+    def derived_name(self) -> str:
+        """The same settings, text and code give the same name on any machine, so that launching again resumes."""
+        settings = asdict(self.experiment) | {"data": self.source.identity}
+        if self.execution.dry_run:  # it measures the execution, so another one is another run
+            settings |= {"execution": asdict(self.execution), "hardware": self.runtime.describe()["hardware"]}
+        return f"d{self.experiment.depth}-{fingerprint(settings, code_sha256())[:8]}"
+
+    def check_matches(self, history: History) -> None:
+        record, given = history.record, asdict(self.experiment)
+        stored = asdict(Experiment()) | record["experiment"]  # a setting newer than the run had its default
+        if record["source"] == self.source.identity:
+            stored["data"] = given["data"]  # the same text, perhaps in another place
+        changes = [f"{key} (was {stored[key]}, now {value})" for key, value in given.items() if stored[key] != value]
+        if not changes and record["source"] != self.source.identity:
+            changes = ["data (its files have changed)"]
+        if not changes:
+            sizes = {key: value for key, value in asdict(self.plan).items() if isinstance(value, int)}
+            changes = [f"{key} (the model's code has changed)" for key in sizes if record["plan"][key] != sizes[key]]
+        if changes:
+            raise UserError(
+                f"The run {record['name']} exists with different settings: {', '.join(changes)}. "
+                "Restore them to resume it, or give another --run-name."
+            )
+        if history.attempts and history.attempts[-1].info["code"]["sha256"] != code_sha256():
+            log.warning("The code has changed since the last attempt at %s.", record["name"])
+
+
+def make_job(experiment: Experiment, execution: Execution) -> Job:
+    plan = make_plan(experiment)
+    runtime = choose_runtime(execution, plan.tokens * plan.flops_per_token)
+    if execution.dry_run:
+        full = full_plan(experiment)
+        if runtime.device.type == "cuda":  # measure the path that the full run would take
+            runtime = choose_runtime(execution, full.tokens * full.flops_per_token)
+    source = find_source(experiment.data, experiment.num_data_shards, plan.tokens)
+    return Job(experiment, execution, plan, runtime, source)
+
+
+def full_plan(experiment: Experiment) -> Plan:
+    """The run that a dry run stands in for."""
+    return make_plan(replace(experiment, num_iterations=AUTO))

@@ -1,0 +1,28 @@
+# The dry run on one spot A100: does the batch fit, and what would the full run take? See docs/spot.md.
+#   sky launch sky/a100_spot.yaml        after a preemption, launch again to resume
+#   sky jobs launch sky/a100_spot.yaml   resumes by itself
+name: nanochat-a100
+workdir: .
+
+resources:
+  use_spot: true
+  disk_size: 100
+  any_of:
+    - {infra: gcp, accelerators: "A100:1"}
+    - {infra: gcp, accelerators: "A100-80GB:1"}
+    - {infra: azure, accelerators: "A100-80GB:1"}
+  job_recovery:
+    recover_on_exit_codes: [75]
+  autostop: {idle_minutes: 2, down: true, wait_for: jobs}
+
+# Change these with --env NAME=VALUE. Pass credentials with --secret NAME, never here.
+envs:
+  PRESET: a100_dryrun
+  SETTINGS: ""             # more flags for `nanochat train`, such as "--seed 1 --price-per-hour 4.83"
+  RUN_NAME: ""             # empty: derived from settings and code
+  STORE: s3                # your own private bucket; or s3://BUCKET/PREFIX
+  MLFLOW_TRACKING_URI: ""  # empty: bring the run home with `nanochat sync --store s3`
+  TIME_LIMIT: 30m          # for each attempt
+
+setup: timeout 20m bash entrypoints/spot_setup.sh
+run: exec bash entrypoints/spot_run.sh

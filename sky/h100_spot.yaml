@@ -1,0 +1,26 @@
+# The d12 reference model on one spot H100. docs/spot.md explains every line.
+#   sky launch sky/h100_spot.yaml        after a preemption, launch again to resume
+#   sky jobs launch sky/h100_spot.yaml   resumes by itself
+name: nanochat-h100
+workdir: .
+
+resources:
+  accelerators: H100:1
+  use_spot: true
+  disk_size: 100
+  any_of: [{infra: aws}, {infra: gcp}, {infra: azure}, {infra: nebius}]
+  job_recovery:
+    recover_on_exit_codes: [75]
+  autostop: {idle_minutes: 2, down: true, wait_for: jobs}
+
+# Change these with --env NAME=VALUE. Pass credentials with --secret NAME, never here.
+envs:
+  PRESET: h100_d12
+  SETTINGS: ""             # more flags for `nanochat train`, such as "--seed 1 --price-per-hour 4.83"
+  RUN_NAME: ""             # empty: derived from settings and code
+  STORE: s3                # your own private bucket; or s3://BUCKET/PREFIX
+  MLFLOW_TRACKING_URI: ""  # empty: bring the run home with `nanochat sync --store s3`
+  TIME_LIMIT: 2h           # for each attempt
+
+setup: timeout 20m bash entrypoints/spot_setup.sh
+run: exec bash entrypoints/spot_run.sh

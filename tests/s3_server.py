@@ -1,0 +1,84 @@
+"""An S3 server on loopback, and a gateway before it that sees every request and can spoil any."""
+
+import contextlib
+import http.client
+import os
+import sys
+import time
+import uuid
+from urllib.parse import urlparse
+
+import boto3
+
+from helpers import QuietHandler, free_port, server_process, serving
+
+KEYS = {"AWS_ACCESS_KEY_ID": "test-access-key", "AWS_SECRET_ACCESS_KEY": "test-secret-key"}
+
+
+def moto_server():
+    port = free_port()
+    return server_process([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port)
+
+
+class Gateway(contextlib.ExitStack):
+    """`fault(method, path)` returns None, a status, "hang up", "lose reply", or seconds to stall."""
+
+    def __init__(self, upstream):
+        super().__init__()
+        self.upstream, self.bucket, self.requests = upstream, f"test-{uuid.uuid4().hex}", []
+        self.heal()
+        keys = {name.lower(): value for name, value in KEYS.items()}
+        self.client = boto3.Session().client("s3", "us-east-1", endpoint_url=upstream, **keys)
+        self.client.create_bucket(Bucket=self.bucket)
+        self.url = self.enter_context(serving(self._handler()))
+
+    def heal(self):
+        self.fault = lambda method, path: None
+
+    def environment(self):
+        no_files = {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
+        return KEYS | no_files | {"AWS_ENDPOINT_URL": self.url, "AWS_DEFAULT_REGION": "us-east-1"}
+
+    def objects(self, part=""):
+        listed = self.client.list_objects_v2(Bucket=self.bucket).get("Contents", [])
+        return [item["Key"] for item in listed if part in item["Key"]]
+
+    def checkpoints(self, name="tiny"):
+        return sorted({key.split("/")[-2] for key in self.objects(f"/{name}/checkpoints/")})
+
+    def unfinished_uploads(self):
+        return self.client.list_multipart_uploads(Bucket=self.bucket).get("Uploads", [])
+
+    def _handler(self):
+        gateway = self
+
+        class Handler(QuietHandler):
+            protocol_version = "HTTP/1.1"
+            disable_nagle_algorithm = True
+
+            def forward(self):
+                length = int(self.headers.get("Content-Length", 0))
+                if len(body := self.rfile.read(length)) < length:
+                    raise ConnectionError("the client has gone")
+                gateway.requests.append((self.command, self.path, dict(self.headers)))
+                fault = gateway.fault(self.command, self.path)
+                if isinstance(fault, int):
+                    return self.reply(fault)
+                if isinstance(fault, float):
+                    time.sleep(fault)
+                if fault != "hang up":
+                    connection = http.client.HTTPConnection(urlparse(gateway.upstream).netloc)
+                    headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+                    connection.request(self.command, self.path, body, headers)
+                    response = connection.getresponse()
+                    content = response.read()
+                    connection.close()
+                if fault in ("hang up", "lose reply"):
+                    raise ConnectionError(fault)
+                own = ("connection", "transfer-encoding", "date", "server")
+                headers = {name.title(): value for name, value in response.getheaders() if name.lower() not in own}
+                self.reply(response.status, content, headers)
+
+            do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
+
+        return Handler

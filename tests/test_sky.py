@@ -1,0 +1,103 @@
+"""The SkyPilot tasks, as SkyPilot itself parses them, and the scripts that they run."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from helpers import ROOT, flags
+
+SKY_PYTHON = ROOT / ".venv/sky/bin/python"
+EXPECTED = {
+    "h100_spot.yaml": ({"H100"}, 1, {"AWS", "GCP", "Azure", "Nebius"}, "h100_d12"),
+    "a100_spot.yaml": ({"A100", "A100-80GB"}, 1, {"GCP", "Azure"}, "a100_dryrun"),
+}
+PARSE = """
+import json, sys, sky
+task = sky.Task.from_yaml(sys.argv[1])
+resources = [
+    dict(cloud=str(r.cloud), gpus=r.accelerators, spot=r.use_spot, recovery=r.job_recovery, down=r.autostop_config.down,
+         idle=r.autostop_config.idle_minutes, wait_for=r.autostop_config.wait_for.value)
+    for r in task.resources
+]
+print(json.dumps(dict(resources=resources, envs=task.envs, nodes=task.num_nodes)))
+"""
+
+
+@pytest.mark.skipif(not SKY_PYTHON.exists(), reason="needs SkyPilot's own environment, which `make test` builds")
+@pytest.mark.parametrize("path", sorted((ROOT / "sky").iterdir()), ids=lambda path: path.name)
+def test_tasks_are_spot_recover_and_tear_down(path, tmp_path):
+    environment = os.environ | {"HOME": str(tmp_path)}
+    parsed = subprocess.run(
+        [SKY_PYTHON, "-I", "-c", PARSE, path], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert parsed.returncode == 0, parsed.stderr
+    task = json.loads(parsed.stdout.splitlines()[-1])
+    gpus, count, clouds, preset = EXPECTED[path.name]
+    assert {each["cloud"] for each in task["resources"]} == clouds
+    assert {pair for each in task["resources"] for pair in each["gpus"].items()} == {(gpu, count) for gpu in gpus}
+    for each in task["resources"]:
+        assert (each["spot"], each["down"], each["idle"], each["wait_for"]) == (True, True, 2, "jobs")
+        assert {key: value for key, value in each["recovery"].items() if key != "strategy"} == {
+            "recover_on_exit_codes": [75]
+        }
+    assert (task["nodes"], task["envs"]["PRESET"], task["envs"]["STORE"]) == (1, preset, "s3")
+
+
+@pytest.fixture
+def on_vm(cli, tmp_path):
+    """Runs a section of the shipped task as SkyPilot would, with this Python as the VM's."""
+    task = yaml.safe_load((ROOT / "sky/h100_spot.yaml").read_text())
+    tools = tmp_path / "nanochat-venv/bin"
+    tools.mkdir(parents=True)
+
+    def tool(name, script):
+        (tools / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tools / name).chmod(0o755)
+
+    def run(section, **envs):
+        machine = {"HOME": str(tmp_path), "PATH": f"{tools}:{os.environ['PATH']}"}
+        return cli.spawn("bash", "-c", task[section], cwd=ROOT, env=os.environ | task["envs"] | machine | envs)
+
+    tool("python", f'exec {shlex.quote(sys.executable)} "$@"')
+    run.tool = tool
+    return run
+
+
+def test_the_job_stops_for_good_at_its_time_limit_and_resumably_on_a_signal(cli, s3, on_vm, tmp_path):
+    settings = cli.settings | {"num_iterations": 10000, "eval_every": 10000, "run_name": None, "store": None}
+    envs = {"STORE": cli.settings["store"], "SETTINGS": shlex.join(flags(settings)), "RUN_NAME": "tiny"}
+    job = on_vm("run", **envs)
+    job.wait_for_output("tok/s")
+    job.terminate()
+    assert job.exits_with(75) and cli.show()["checkpoint_step"] == cli.show()["step"]
+    assert on_vm("run", **envs, TIME_LIMIT="1s").exits_with(124)
+
+
+@pytest.mark.parametrize(
+    ("envs", "message"),
+    [
+        ({"STORE": "/tmp/runs"}, "would vanish"),
+        ({"TIME_LIMIT": "0"}, "TIME_LIMIT"),
+        ({"SETTINGS": "--data 'a"}, "unmatched quote"),
+        ({"SETTINGS": "--depth '$(echo 1); *'"}, "'$(echo 1); *' is not a whole number"),
+    ],
+)
+def test_bad_job_settings_are_refused_and_stay_text(on_vm, envs, message):
+    job = on_vm("run", **envs)
+    assert job.exits_with(2) and message in job.output
+
+
+@pytest.mark.parametrize(("smi", "message"), [("echo 535.104.05", "580.65 or newer"), ("exit 9", "finds no GPU")])
+def test_setup_checks_the_driver_before_installing(on_vm, smi, message):
+    on_vm.tool("nvidia-smi", smi)
+    on_vm.tool("uv", "echo installing; exit 1")
+    job = on_vm("setup")
+    assert job.exits_with(2) and message in job.output and "installing" not in job.output
+    on_vm.tool("nvidia-smi", "echo 580.105.08; echo 580.105.08")
+    job = on_vm("setup")
+    assert job.exits_with(1) and "installing" in job.output

@@ -1,0 +1,364 @@
+"""Runs on machines that vanish: each attempt starts with an empty disk, and only the store lasts."""
+
+import json
+import random
+import shutil
+import signal
+import sys
+import threading
+import time
+
+import pytest
+
+from helpers import (
+    QuietHandler,
+    after_each_step,
+    logged_steps,
+    serving,
+    sigterm_after,
+    wait_for,
+)
+from metadata_server import metadata_server
+from nanochat import attempt
+from nanochat.cli.stores import open_store
+from nanochat.cloud import notices
+from nanochat.data import packing
+from nanochat.run import Run
+from nanochat.tokenizer import Tokenizer
+from nanochat.tracking import feed, summary
+from nanochat.train import evaluations, saver
+
+
+@pytest.fixture
+def vm(monkeypatch):
+    with metadata_server() as vm:
+        monkeypatch.setenv("NANOCHAT_METADATA_URL", vm.url)
+        monkeypatch.setattr(notices, "POLL_S", 0.01)
+        yield vm
+
+
+@pytest.fixture
+def wipe(home):
+    return lambda: shutil.rmtree(home)
+
+
+def on_cloud(monkeypatch, name):
+    monkeypatch.setenv("SKYPILOT_CLUSTER_INFO", json.dumps({"cluster_name": "test", "cloud": name}))
+
+
+def unbroken_weights(cli):
+    return cli.train(run_name="unbroken", store="local-store", cloud="none", tracking=0).json["weights_sha256"]
+
+
+def steps_taken(cli):
+    return [event["step"] for event in cli.history().events("step")]
+
+
+def test_each_notice_and_signal_in_turn_ends_at_an_unbroken_runs_weights(cli, s3, vm, wipe, monkeypatch):
+    cli.settings |= {"num_iterations": 700, "eval_every": 1000, "notice_wait_seconds": 0.2}
+    for cloud in ("AWS", "GCP", "Azure", "SIGTERM"):
+        on_cloud(monkeypatch, cloud)
+        process = cli.spawn_train()
+        process.wait_for_output("tok/s")
+        vm.token += "-expired"
+        vm.preempted = True
+        if cloud == "SIGTERM":
+            process.terminate()
+        assert process.exits_with(75) and cloud.lower() in cli.show()["attempts"][-1]["reason"].lower()
+        assert ("to be taken" in process.output) == (cloud != "SIGTERM")
+        assert steps_taken(cli) == list(range(1, cli.show()["checkpoint_step"] + 1))  # none lost, none repeated
+        vm.preempted = False
+        wipe()
+    process = cli.spawn_train(save_every=10)
+    process.wait_for_output("checkpoint saved")
+    process.kill()
+    process.wait()
+    wipe()
+    assert cli.train().json["weights_sha256"] == unbroken_weights(cli)
+    assert len(s3.checkpoints()) == 2
+
+
+@pytest.mark.parametrize("cloud", ["aws", "gcp", "azure"])
+def test_other_events_and_errors_are_not_notices(vm, cloud):
+    metadata = notices._SERVICES[cloud](vm.url)
+    assert metadata.poll() is None
+    vm.broken = True
+    with pytest.raises(OSError):
+        metadata.poll()
+
+
+def test_no_metadata_is_asked_for_off_a_known_cloud(cli, vm, monkeypatch):
+    assert cli.train().code == 0
+    on_cloud(monkeypatch, "Slurm")
+    assert cli.train(run_name="other").code == 0
+    assert vm.polls == 0
+
+
+def test_a_rebalance_warning_saves_once_and_carries_on(cli, vm):
+    def warn(state):
+        if state.step == 2:
+            vm.at_risk, polls = True, vm.polls
+            wait_for(lambda: vm.polls > polls + 4)
+
+    with after_each_step(warn):
+        assert cli.train(cloud="aws").code == 0
+    assert [event["step"] for event in cli.history().events("checkpoint")] == [2, 6]
+
+
+def test_sigterm_ends_the_wait_to_be_taken(cli, vm):
+    vm.preempted = True
+    process = cli.spawn_train(cloud="gcp", notice_wait_seconds=3600)
+    process.wait_for_output("to be taken")
+    process.terminate()
+    assert process.exits_with(75)
+
+
+@pytest.mark.parametrize(("module", "name", "saved"), [(packing, "pack_crop", None), (evaluations, "interim_rows", 3)])
+def test_a_notice_during_packing_or_evaluation(cli, s3, vm, monkeypatch, module, name, saved):
+    real, calls = getattr(module, name), []
+
+    def notice_arrives(*arguments):
+        calls.append(name)
+        if saved is None or len(calls) == 2:
+            vm.preempted = True
+            wait_for(lambda: not any("watch" in thread.name for thread in threading.enumerate()))
+        return real(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(module, name, notice_arrives)
+        assert cli.train(cloud="gcp", notice_wait_seconds=0).code == 75
+    assert (cli.show()["status"], cli.show()["checkpoint_step"]) == ("interrupted", saved)
+    assert cli.train().json["weights_sha256"] == unbroken_weights(cli)
+    assert [event["step"] for event in cli.history().events("eval")] == [0, 3, 6]
+
+
+def test_a_store_cut_off_at_each_write_of_a_save_leaves_a_whole_checkpoint(cli, s3, wipe, no_retries, monkeypatch):
+    """To the store, a machine that is killed is one from which nothing more arrives."""
+    monkeypatch.setattr(saver, "SAVE_PATIENCE_S", 0)
+    expected = unbroken_weights(cli)
+    for allowed in range(8):
+        name, writes = f"cut{allowed}", []
+
+        def cut_off(method, path, allowed=allowed, writes=writes):
+            if method in ("PUT", "DELETE") and (writes or "step0000003" in path):
+                writes.append(path)
+            return "hang up" if len(writes) > allowed else None
+
+        s3.fault = cut_off
+        with sigterm_after(3):
+            assert cli.train(run_name=name, save_every=1).code == 75
+        s3.heal()
+        wipe()
+        committed = any(f"{name}/checkpoints/attempt0001-step0000003/manifest" in key for key in s3.objects())
+        assert committed or len(s3.objects(f"{name}/checkpoints/attempt0001-step0000001/")) == 5
+        result = cli.train(run_name=name).json
+        assert (result["attempts"][1]["from_step"], result["weights_sha256"]) == (3 if committed else 2, expected)
+        assert len(s3.checkpoints(name)) == 2
+    assert committed
+
+
+def test_abandoned_uploads_are_cleaned_up_and_damage_is_passed_over(cli, s3, wipe):
+    with sigterm_after(4):
+        cli.train(save_every=2)
+    folder = "team/runs/tiny/checkpoints/attempt0001-step"
+    s3.client.put_object(Bucket=s3.bucket, Key=f"{folder}0000004/model.safetensors", Body=b"damaged")
+    s3.client.put_object(Bucket=s3.bucket, Key=f"{folder}0000005/meta.json", Body=b"{}")
+    s3.client.create_multipart_upload(Bucket=s3.bucket, Key=f"{folder}0000005/model.safetensors")
+    wipe()
+    result = cli.train()
+    assert "damaged checkpoint" in result.err and result.json["weights_sha256"] == unbroken_weights(cli)
+    assert s3.checkpoints() == ["attempt0001-step0000002", "attempt0002-step0000006"]
+    assert not s3.unfinished_uploads()
+
+
+def test_a_checkpoint_that_the_store_would_not_take_resumes_from_the_local_disk(cli, s3, home, no_retries, monkeypatch):
+    monkeypatch.setattr(saver, "SAVE_PATIENCE_S", 0)
+
+    def store_goes_away(state):
+        s3.fault = lambda method, path: 503
+
+    with after_each_step(store_goes_away), sigterm_after(4):
+        result = cli.train()
+    assert result.code == 75 and "checkpoint saved" not in result.err
+    s3.heal()
+    result = cli.train().json
+    assert (result["attempts"][1]["from_step"], result["weights_sha256"]) == (4, unbroken_weights(cli))
+    assert steps_taken(cli) == [1, 2, 3, 4, 5, 6]
+    assert not list(home.glob("spare/*"))
+
+
+def test_a_new_machine_repeats_no_data_work(cli, s3, wipe, monkeypatch):
+    prepared = cli.prepare(num_iterations=10).json
+    wipe()
+    with monkeypatch.context() as patch:
+        patch.setattr(Tokenizer, "train", None)
+        patch.setattr(packing, "pack_crop", None)
+        assert cli.train().json["data"]["val_rows_sha256"] == prepared["val_rows_sha256"]
+    wipe()
+    for key in s3.objects("tokens.bin"):
+        s3.client.put_object(Bucket=s3.bucket, Key=key, Body=b"damaged")
+    assert "damaged" in cli.prepare(num_iterations=10).err
+    wipe()
+    again = cli.prepare(num_iterations=10)
+    assert "damaged" not in again.err and again.json == prepared
+
+
+@pytest.mark.slow
+def test_a_new_machine_compiles_nothing_again(cli, s3, home, wipe):
+    assert cli.spawn_train(compile=1).exits_with(0)
+    built = {path: int(path.stat().st_mtime) for path in home.glob("compiled/**/*.main.so")}
+    wipe()
+    assert cli.spawn_train(compile=1, run_name="second").exits_with(0)
+    assert built and {path: int(path.stat().st_mtime) for path in home.glob("compiled/**/*.main.so")} == built
+    assert cli.show()["weights_sha256"] == cli.show("second")["weights_sha256"]
+
+
+def test_an_old_machine_that_wakes_up_stops_and_harms_nothing(cli, s3):
+    cli.settings |= {"num_iterations": 100, "eval_every": 1000}
+    old = cli.spawn_train(save_every=5)
+    old.wait_for_output("checkpoint saved")
+    old.send_signal(signal.SIGSTOP)
+    finished = cli.train(save_every=40).json
+    newer = {key: s3.client.head_object(Bucket=s3.bucket, Key=key)["ETag"] for key in s3.objects("attempt0002")}
+    old.send_signal(signal.SIGCONT)
+    assert old.exits_with(1) and "taken over" in old.output
+    assert {key: s3.client.head_object(Bucket=s3.bucket, Key=key)["ETag"] for key in s3.objects("attempt0002")} == newer
+    assert len(newer) == 10
+    assert (cli.show()["status"], cli.show()["weights_sha256"]) == ("finished", finished["weights_sha256"])
+
+
+def test_the_heartbeat_notices_a_takeover_without_any_save(cli, monkeypatch):
+    monkeypatch.setattr(attempt, "HEARTBEAT_S", 0.01)
+
+    def take_over(state):
+        if state.step == 2:
+            Run(open_store(None), "tiny").claim_attempt(**cli.history().attempts[0].info)
+
+    with after_each_step(take_over):
+        result = cli.train(num_iterations=3000, eval_every=-1)
+    assert result.code == 1 and "taken over" in result.err and cli.show()["checkpoint"] is None
+
+
+def test_restarts_without_progress_fail_for_good_until_launched_by_hand(cli, monkeypatch):
+    def interrupted_at_once():
+        with monkeypatch.context() as patch:
+            patch.setattr(saver.Saver, "resume", lambda self: signal.raise_signal(signal.SIGTERM))
+            return cli.train(max_stalled_attempts=2)
+
+    assert interrupted_at_once().code == 75
+    with sigterm_after(2):
+        assert cli.train(max_stalled_attempts=2).code == 75
+    assert [interrupted_at_once().code for _ in range(2)] == [75, 75]
+    result = interrupted_at_once()
+    assert result.code == 1 and "no further than step 2" in result.err and cli.show()["status"] == "failed"
+    assert cli.train(max_stalled_attempts=2).code == 0
+
+
+def test_sync_brings_runs_home_as_often_as_wanted(cli, s3, tracking):
+    def sync():
+        return cli("sync", "--json", "--store", cli.settings["store"]).json["runs"]
+
+    with sigterm_after(2):
+        cli.train(price_per_hour=1)
+    assert sync() == sync() and tracking.search_runs(["0"])[0].info.status == "KILLED"
+    cli.train(price_per_hour=2, dtype="bfloat16", upload_checkpoint=1)
+    assert sync() == sync()
+    (row,) = tracking.search_runs(["0"])
+    assert row.info.status == "FINISHED" and logged_steps(tracking, row, "loss") == [1, 2, 3, 4, 5, 6]
+    assert len(tracking.list_artifacts(row.info.run_id, "checkpoint")) == 5
+    tracking.delete_run(row.info.run_id)
+    assert sync() == [] and not tracking.search_runs(["0"])
+
+
+def test_sync_watch_follows_a_run(cli, s3, tracking):
+
+    watcher = cli.spawn(sys.executable, "-m", "nanochat", "sync", "--watch", "--store", cli.settings["store"])
+    with sigterm_after(2):
+        cli.train()
+    watcher.wait_for_output("tiny: interrupted")
+    cli.train()
+    watcher.wait_for_output("tiny: finished")
+    watcher.send_signal(signal.SIGINT)
+    assert watcher.exits_with(0) and len(tracking.search_runs(["0"])) == 1
+
+
+def test_a_silent_run_on_another_machine_shows_as_interrupted(cli, home):
+    with sigterm_after(2):
+        cli.train()
+    folder = home / "runs/tiny/attempts/0001"
+    info = json.loads((folder / "attempt.json").read_text())
+    (folder / "attempt.json").write_text(json.dumps(info | {"process": info["process"] | {"pid_space": "elsewhere"}}))
+    for age, status in ((0, "running"), (summary.SILENT_FOR_S + 1, "interrupted")):
+        (folder / "journal-00000.jsonl").write_text(json.dumps({"type": "heartbeat", "time": time.time() - age}))
+        assert cli("runs", "--json").json["runs"][0]["status"] == status
+
+
+@pytest.mark.parametrize("fault", ["refuses", "hangs", "gives 500"])
+def test_a_dead_tracking_server_delays_no_step_and_every_point_arrives_later(cli, tracking, monkeypatch, fault):
+    release = threading.Event()
+
+    class Dead(QuietHandler):
+        def do_POST(self):
+            if fault == "hangs":
+                release.wait()  # until the whole run is over
+            self.reply(500)
+
+        do_GET = do_POST
+
+    with serving(Dead) as closed:
+        pass
+    with serving(Dead) as url, monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", closed if fault == "refuses" else url)
+        patch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3600")
+        patch.setattr(feed, "LAST_SYNC_S", 0.5)
+        result = cli.train(tracking=1)
+        release.set()
+        assert result.json["status"] == "finished" and "nanochat sync" in result.err
+        assert cli("sync").code == 1
+    assert cli("sync").code == 0
+    (row,) = tracking.search_runs(["0"])
+    assert row.info.status == "FINISHED" and logged_steps(tracking, row, "loss") == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.slow
+def test_soak_fifty_kills_on_a_bad_store(cli, s3, wipe, tracking, tmp_path):
+    rng, faults, steps = random.Random(50), random.Random(51), 600
+    # Wide enough for the optimizer's state to be uploaded in parts.
+    cli.settings |= {"num_iterations": steps, "eval_every": 50, "aspect_ratio": 160, "total_batch_size": 64}
+    outage_ends = 0.0
+
+    def bad_weather(method, path):
+        nonlocal outage_ends
+        if (draw := faults.random()) < 0.002:
+            outage_ends = time.monotonic() + 2
+        if time.monotonic() < outage_ends:
+            return "hang up"
+        return 500 if draw < 0.02 else "lose reply" if draw < 0.03 else 1.5 if draw < 0.04 else None
+
+    def kill_somewhere(process):
+        if rng.random() < 0.25:  # at some request of start-up, packing or resume
+            target = len(s3.requests) + rng.randint(1, 40)
+            process.wait_until(lambda: len(s3.requests) >= target)
+        else:  # training, with a save under way most of the time
+            wait_for(lambda: process.poll() is not None or "tok/s" in process.output)
+            time.sleep(rng.uniform(0, 1.2))
+        assert process.poll() is None, process.output
+        process.kill()
+        process.wait()
+
+    for kill in range(50):
+        s3.fault = bad_weather
+        kill_somewhere(cli.spawn_train(save_every=3))
+        shutil.rmtree(tmp_path / "home", ignore_errors=True)
+        if kill % 10 == 9:
+            s3.heal()
+            assert cli("sync", "--store", cli.settings["store"]).code == 0
+    s3.heal()
+    result = cli.train().json
+    assert len({attempt["from_step"] for attempt in result["attempts"]}) > 10
+    assert result["weights_sha256"] == unbroken_weights(cli)
+    assert cli("sync", "--store", cli.settings["store"]).code == 0
+    (row,) = tracking.search_runs(["0"])
+    assert row.info.status == "FINISHED" and logged_steps(tracking, row, "loss") == list(range(1, steps + 1))
+    assert logged_steps(tracking, row, "val_bpb") == list(range(0, steps + 1, 50))
+    assert len(s3.checkpoints()) == 2 and not s3.unfinished_uploads()
