@@ -10,6 +10,7 @@ dependencies:
       - boto3==1.45.8
       - numpy==2.4.6
       - pyarrow==26.0.1
+      - PyYAML==6.0.5
       - requests==2.34.2
       - rich==15.0.0
       - rustbpe==0.1.0

@@ -5,12 +5,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from nanochat.config import NEVER
 from nanochat.errors import Interrupted, RunFailed, StoreUnavailable, UserError
-from nanochat.journal import Event, Journal, format_events
-from nanochat.run import AttemptLog, History, Run
+from nanochat.journal import Event, Journal, format_events, storable
+from nanochat.run import ATTEMPTS, AttemptLog, History, Run
 from nanochat.stop import Stop
 from nanochat.storage import patiently
 
@@ -25,23 +26,26 @@ class Superseded(RunFailed):
 
 
 class Attempt:
-    def __init__(self, run: Run, stop: Stop, info: dict[str, Any]) -> None:
-        self.run, self.stop, self._info = run, stop, info
-        self.number = run.claim_attempt(**info)
-        self.journal = Journal(run.store, run.attempt_folder(self.number))
+    def __init__(self, run: Run, stop: Stop, info: dict[str, Any], kind: str = ATTEMPTS) -> None:
+        """Of the attempts at training, only the latest may write. Evaluations can run beside anything."""
+        self.run, self.stop, self._info, self._kind = run, stop, storable(info), kind
+        self.number = run.claim_attempt(kind, **info)
+        self.journal = Journal(run.store, run.attempt_folder(self.number, kind))
         self.superseded = False
-        earlier = run.history()
-        self._record = earlier.record
-        self._earlier = [attempt for attempt in earlier.attempts if attempt.number < self.number]
+        self._before = run.history()
+        self._earlier = [log for log in getattr(self._before, kind) if log.number < self.number]
 
     def history(self) -> History:
         """The run up to this moment, from memory."""
-        return History(self._record, [*self._earlier, AttemptLog(self.number, self._info, list(self.journal.events))])
+        logs = [*self._earlier, AttemptLog(self.number, self._info, list(self.journal.events))]
+        return (
+            replace(self._before, attempts=logs) if self._kind == ATTEMPTS else replace(self._before, evaluations=logs)
+        )
 
     def flush(self) -> None:
         """Store the journal, and raise Superseded if this attempt is no longer the run's writer."""
         self.journal.flush()
-        if not self.superseded and self.run.has_attempt(self.number + 1):
+        if self._kind == ATTEMPTS and not self.superseded and self.run.has_attempt(self.number + 1):
             self.superseded = True
             self.stop.request("a newer attempt took over")
         self.check_is_writer()
@@ -56,7 +60,7 @@ class Attempt:
         for attempt in self._earlier:
             saved = [event["step"] for event in attempt.events if event["type"] in ("checkpoint", "resume")]
             failed = (attempt.last("end") or {}).get("status") == "failed"
-            stalled = 0 if failed or max(saved, default=0) > reached else stalled + 1
+            stalled = 0 if failed or max(saved, default=0) > reached or attempt.last("core_task") else stalled + 1
             reached = max([reached, *saved])
         if limit != NEVER and stalled >= limit:
             raise RunFailed(

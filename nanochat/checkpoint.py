@@ -16,6 +16,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from nanochat.errors import UserError, require_format
+from nanochat.model.gpt import GPT, ModelConfig
 from nanochat.storage import Store, file_sha256, json_bytes
 from nanochat.tokenizer import Tokenizer
 
@@ -131,6 +132,17 @@ class Checkpoint:
         if tokenizer.sha256 != self.meta()["data"]["tokenizer_sha256"]:
             raise Damaged(f"{TOKENIZER} is not the tokenizer that the model was trained with")
         return tokenizer
+
+    def model(self) -> GPT:
+        """In float32, on the CPU."""
+        try:
+            model = GPT(ModelConfig(**self.meta()["model"]))
+        except TypeError as error:
+            raise UserError(
+                f"{self.uri} was saved by other code ({error}). Check out the code that made it."
+            ) from error
+        self.load_into(MODEL, model.state_dict())
+        return model
 
     @torch.no_grad()
     def load_into(self, name: str, tensors: Mapping[str, Tensor]) -> None:

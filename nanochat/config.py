@@ -121,6 +121,7 @@ class Execution:
     eval_every: int = every(250, "val_bpb passes")
     core_metric_every: int = every(2500, "CORE evaluations")
     core_metric_max_per_task: int = setting(500, "examples per CORE task; -1 for all", at_least=1, also=-1)
+    eval_bundle: str | None = setting(None, "CORE's tasks: a folder, zip or URL; by default the public bundle")
     sample_every: int = every(2500, "greedy samples")
     save_every: int = setting(
         NEVER, "steps between checkpoints, besides those by the clock and at the end", at_least=1, also=NEVER

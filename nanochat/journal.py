@@ -26,7 +26,7 @@ class Journal:
         self._segment, self._segment_start, self._stored = 0, 0, 0
 
     def append(self, kind: str, **values: Any) -> None:
-        values = _storable(values)
+        values = storable(values)
         with self._appending:
             event = {"type": kind, "time": round(self._clock(), 3), **values}
             self.events.append(event)
@@ -63,14 +63,14 @@ def parse_events(segment: bytes) -> list[Event]:
     return events
 
 
-def _storable(value: Any) -> Any:
+def storable(value: Any) -> Any:
     """The value without secrets, and without the NaN and infinity that JSON lacks."""
     if isinstance(value, str):
         return redact(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {key: _storable(item) for key, item in value.items()}
+        return {key: storable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_storable(item) for item in value]
+        return [storable(item) for item in value]
     return value

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from nanochat.errors import UserError, require_format
-from nanochat.journal import Event, parse_events
+from nanochat.journal import Event, parse_events, storable
 from nanochat.storage import Store, json_bytes
 
+RUNS, MODELS = "runs", "models"  # a store's folders: runs trained here, and other models that were evaluated
+ATTEMPTS, EVALUATIONS = "attempts", "evaluations"  # a run's folders of journals
 FORMAT = 1  # of run.json, attempt.json and the journal's events
 
 
@@ -33,12 +35,22 @@ class History:
 
     record: dict[str, Any]
     attempts: list[AttemptLog]
+    evaluations: list[AttemptLog]  # by `nanochat eval`; they change neither status nor cost
+
+    def results(self, kind: str) -> Iterator[Event]:
+        """From training and from later evaluations."""
+        return (event for log in self.attempts + self.evaluations for event in log.events if event["type"] == kind)
 
     def events(self, kind: str) -> Iterator[Event]:
         return (event for attempt in self.attempts for event in attempt.events if event["type"] == kind)
 
-    def last(self, kind: str) -> Event | None:
-        return next((event for attempt in reversed(self.attempts) if (event := attempt.last(kind))), None)
+    def latest(self, *kinds: str) -> Event:
+        """The last event of any of these kinds in training; empty if there is none."""
+        events = (event for attempt in reversed(self.attempts) for event in reversed(attempt.events))
+        return next((event for event in events if event["type"] in kinds), {})
+
+    def saved(self) -> Event:
+        return self.latest("checkpoint", "resume")
 
     @property
     def finished(self) -> bool:
@@ -46,31 +58,30 @@ class History:
 
 
 class Run:
-    def __init__(self, store: Store, name: str) -> None:
+    def __init__(self, store: Store, name: str, area: str = RUNS) -> None:
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._=+-]{0,127}", name):
             raise UserError(
                 f"{name!r} cannot name a run. Use up to 128 letters, digits and . _ = + -, "
                 "starting with a letter or digit."
             )
-        self.store, self.name, self.folder = store, name, f"runs/{name}"
+        self.store, self.name, self.area, self.folder = store, name, area, f"{area}/{name}"
         self._segments: dict[str, tuple[int, list[Event]]] = {}
-        self._attempt_infos: dict[int, dict[str, Any]] = {}
+        self._infos: dict[str, dict[str, Any]] = {}
 
     def create(self, **settings: Any) -> bool:
         """Record a new run's settings. False if the run exists already."""
         record = {"format": FORMAT, "name": self.name, "id": uuid.uuid4().hex, "created": time.time(), **settings}
         return self.store.create(f"{self.folder}/run.json", json_bytes(record))
 
-    def claim_attempt(self, **info: Any) -> int:
+    def claim_attempt(self, kind: str = ATTEMPTS, /, **info: Any) -> int:
         """Take the next attempt number, which no other process can then get."""
-        claim = json_bytes({"format": FORMAT, "id": uuid.uuid4().hex, **info})
-        number = self.latest_attempt() + 1
-        while not self.store.create(f"{self.attempt_folder(number)}/attempt.json", claim):
+        claim = json_bytes({"format": FORMAT, "id": uuid.uuid4().hex, **storable(info)})
+        number = 1 + max(
+            (int(name) for name in self.store.folders(f"{self.folder}/{kind}") if name.isdigit()), default=0
+        )
+        while not self.store.create(f"{self.attempt_folder(number, kind)}/attempt.json", claim):
             number += 1
         return number
-
-    def latest_attempt(self) -> int:
-        return max((int(name) for name in self.store.folders(f"{self.folder}/attempts") if name.isdigit()), default=0)
 
     def has_attempt(self, number: int) -> bool:
         try:
@@ -79,8 +90,8 @@ class Run:
             return False
         return True
 
-    def attempt_folder(self, number: int) -> str:
-        return f"{self.folder}/attempts/{number:04d}"
+    def attempt_folder(self, number: int, kind: str = ATTEMPTS) -> str:
+        return f"{self.folder}/{kind}/{number:04d}"
 
     def read(self) -> History | None:
         """The run as it stands, or None if there is none. Reading again fetches only what has grown."""
@@ -88,19 +99,21 @@ class Run:
             record = self._read_json(f"{self.folder}/run.json")
         except FileNotFoundError:
             return None
-        attempts: dict[int, AttemptLog] = {}
-        for name, size in sorted(self.store.sizes(f"{self.folder}/attempts").items()):
-            key = f"{self.folder}/attempts/{name}"
+        return History(record, self._read_logs(ATTEMPTS), self._read_logs(EVALUATIONS))
+
+    def _read_logs(self, kind: str) -> list[AttemptLog]:
+        logs: dict[int, AttemptLog] = {}
+        for name, size in sorted(self.store.sizes(f"{self.folder}/{kind}").items()):
+            key = f"{self.folder}/{kind}/{name}"
             if match := re.fullmatch(r"(\d+)/attempt\.json", name):
-                number = int(match[1])
-                if number not in self._attempt_infos:
-                    self._attempt_infos[number] = self._read_json(key)
-                attempts[number] = AttemptLog(number, self._attempt_infos[number], [])
-            elif (match := re.fullmatch(r"(\d+)/journal-\d+\.jsonl", name)) and int(match[1]) in attempts:
+                if key not in self._infos:
+                    self._infos[key] = self._read_json(key)
+                logs[int(match[1])] = AttemptLog(int(match[1]), self._infos[key], [])
+            elif (match := re.fullmatch(r"(\d+)/journal-\d+\.jsonl", name)) and int(match[1]) in logs:
                 if key not in self._segments or self._segments[key][0] != size:
                     self._segments[key] = size, parse_events(self.store.read(key))
-                attempts[int(match[1])].events.extend(self._segments[key][1])
-        return History(record, [attempts[number] for number in sorted(attempts)])
+                logs[int(match[1])].events.extend(self._segments[key][1])
+        return [logs[number] for number in sorted(logs)]
 
     def history(self) -> History:
         if history := self.read():
@@ -117,5 +130,5 @@ class Run:
         return value
 
 
-def run_names(store: Store) -> list[str]:
-    return store.folders("runs")
+def run_names(store: Store, area: str = RUNS) -> list[str]:
+    return store.folders(area)

@@ -7,7 +7,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -91,9 +91,11 @@ class LocalStore:
             temporary.unlink(missing_ok=True)
 
     def sizes(self, folder: str) -> dict[str, int]:
-        base = self.root / folder
-        paths = (Path(parent, name) for parent, _, names in os.walk(base) for name in names if name[0] != ".")
-        return {path.relative_to(base).as_posix(): path.stat().st_size for path in paths}
+        base, sizes = self.root / folder, {}
+        for path in (Path(parent, name) for parent, _, names in os.walk(base) for name in names if name[0] != "."):
+            with suppress(FileNotFoundError):  # pruned meanwhile
+                sizes[path.relative_to(base).as_posix()] = path.stat().st_size
+        return sizes
 
     def folders(self, folder: str) -> list[str]:
         return sorted(path.name for path in (self.root / folder).glob("*") if path.is_dir())

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import tiktoken
@@ -31,6 +32,26 @@ SPECIAL_TOKENS = (
 )
 TRAINING_CHARS = 2_000_000_000
 TRAINING_CHARS_PER_DOCUMENT = 10_000
+
+
+class Encoder(Protocol):
+    """What packing and evaluation need of a tokenizer, ours or another model's."""
+
+    bos: int
+    vocab_size: int
+
+    @property
+    def sha256(self) -> str: ...
+
+    def copy(self) -> "Encoder": ...
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def encode_to_array(self, text: str) -> np.ndarray: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def token_bytes(self) -> np.ndarray: ...
 
 
 class Tokenizer:

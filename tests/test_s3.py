@@ -110,10 +110,10 @@ def test_a_periodic_save_holds_up_no_step_and_counts_only_once_stored(cli, s3):
 
     def hold_the_upload_until_training_has_moved_on(method, path):
         if method == "PUT" and "optimizer" in path and not release.is_set():
-            history = wait_for(lambda: (h := cli.history()) and (h.last("step") or {}).get("step") == 30 and h)
-            seen["saved"] = history.last("checkpoint")
+            history = wait_for(lambda: (h := cli.history()) and h.latest("step").get("step") == 30 and h)
+            seen["saved"] = history.latest("checkpoint")
             release.set()
 
     s3.fault = hold_the_upload_until_training_has_moved_on
     assert cli.train(num_iterations=30, save_minutes=1e-9).json["checkpoint_step"] == 30
-    assert seen == {"saved": None}
+    assert seen == {"saved": {}}

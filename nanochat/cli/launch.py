@@ -81,7 +81,7 @@ def _attempt(attempt: Attempt, job: Job, is_new: bool, terminal: Terminal, track
             attempt.check_progress(job.execution.max_stalled_attempts)
             _work(attempt, job, terminal, tracker)
     except UserError:
-        if is_new and not attempt.history().last("data"):  # free the name for the corrected command
+        if is_new and not attempt.history().latest("data"):  # free the name for the corrected command
             run.store.delete(run.folder)
             tracker.follow(None)
         raise

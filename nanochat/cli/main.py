@@ -16,7 +16,7 @@ from nanochat.errors import EXIT_FAILED, EXIT_RESUMABLE, EXIT_USAGE, Interrupted
 from nanochat.tracking.console import Terminal
 
 # Each names a module here with `add_arguments` and `run`, which imports torch only once it runs.
-COMMANDS = ("plan", "prepare", "train", "runs", "show", "sync")
+COMMANDS = ("plan", "prepare", "train", "runs", "show", "sync", "eval")
 
 
 def build_parser() -> Parser:

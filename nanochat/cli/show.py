@@ -6,6 +6,7 @@ from typing import Any
 from nanochat.cli.stores import add_store, open_store
 from nanochat.run import Run
 from nanochat.tracking.console import Terminal, dollars, duration, figure
+from nanochat.tracking.core_results import core_headline
 from nanochat.tracking.summary import summarize
 
 
@@ -35,6 +36,7 @@ def print_summary(summary: dict[str, Any], store_uri: str, terminal: Terminal) -
             "val_bpb": "-"
             if summary["val_bpb"] is None
             else f"{summary['val_bpb']:.4f} at step {summary['val_bpb_step']}",
+            "CORE": core_headline(summary["core_result"]) if summary["core_result"] else "-",
             "speed": f"{speed}, peak memory {figure(summary['peak_memory_gb'], '.1f')} GB",
             "time": duration(summary["wall_s"]),
             "cost": dollars(summary["cost_usd"]) + (" (needs --price-per-hour)" if summary["cost_usd"] is None else ""),

@@ -8,12 +8,13 @@ from typing import Any
 from nanochat.cli.flags import add_switch
 from nanochat.cli.stores import add_store, open_store
 from nanochat.errors import RunFailed, UserError
-from nanochat.run import Run, run_names
+from nanochat.run import MODELS, RUNS, Run, run_names
 from nanochat.tracking.console import Terminal
 from nanochat.tracking.mlflow_view import MlflowView
 from nanochat.tracking.summary import run_status
 
 WATCH_EVERY_S = 5
+FINISHED_EVERY_S = 300
 
 log = logging.getLogger(__name__)
 
@@ -27,29 +28,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
     store, view = open_store(arguments.store), MlflowView()
     view.check_uri()
-    runs: dict[str, Run] = {}
-    synced: dict[str, dict[str, str]] = {}
+    runs: dict[tuple[str, str], Run] = {}
+    synced: dict[Run, dict[str, str]] = {}
+    checked: dict[Run, float] = {}
 
-    def sync_one(name: str) -> None:
-        run = runs.setdefault(name, Run(store, name))
+    def sync_one(run: Run) -> None:
         history = run.history() if arguments.names else run.read()
         if history is None or view.was_deleted(history):
             return
         had_link, row_id = view.experiment_id, view.sync(history)
         view.log_checkpoint(store, history)
-        result = {"name": name, "status": run_status(history), "mlflow_run_id": row_id}
+        result = {"name": run.name, "status": run_status(history), "mlflow_run_id": row_id}
         if not had_link:
             terminal.say(view.link_line())
-        if synced.get(name) != result:
-            terminal.say(f"{name}: {result['status']}")
-        synced[name] = result
+        if synced.get(run) != result:
+            terminal.say(f"{run.name}: {result['status']}")
+        synced[run], checked[run] = result, time.monotonic()
 
     def sync_all() -> list[str]:
         problems = []
-        for name in arguments.names or run_names(store):
+        wanted = [(name, RUNS) for name in arguments.names]
+        wanted = wanted or [(name, area) for area in (RUNS, MODELS) for name in run_names(store, area)]
+        for name, area in wanted:
             try:
-                if synced.get(name, {}).get("status") != "finished":
-                    sync_one(name)
+                run = runs.setdefault((name, area), Run(store, name, area))
+                at_rest = synced.get(run, {}).get("status") == "finished"  # only an evaluation can add to it
+                if not at_rest or time.monotonic() - checked[run] > FINISHED_EVERY_S:
+                    sync_one(run)
             except UserError as error:
                 if arguments.names and not arguments.watch:
                     raise

@@ -28,9 +28,11 @@ class Tracker:
         except Exception as error:
             raise UserError(f"The run's name cannot be read from MLflow ({error}). Pass -P run_name=NAME.") from error
 
-    def follow(self, history: Callable[[], History] | None) -> None:
+    def follow(self, history: Callable[[], History] | None, adopt_launcher_row: bool = True) -> None:
         """Choose the run to show; None for none."""
         self._history = history
+        if self.view:
+            self.view.adopt_launcher_row = adopt_launcher_row
 
     def go_live(self) -> None:
         if self.view:

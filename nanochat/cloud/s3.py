@@ -1,9 +1,11 @@
 """A store in S3, or behind any endpoint that speaks it (AWS_ENDPOINT_URL) and has conditional writes."""
 
+import math
 import os
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,17 +21,19 @@ from nanochat.errors import StoreUnavailable
 from nanochat.storage import atomic_path
 
 PART_BYTES = 8 * 2**20
+PARTS_AT_ONCE = 16
+MAX_PARTS = 10_000
 TRANSFERS = TransferConfig(
     multipart_threshold=PART_BYTES,
     multipart_chunksize=PART_BYTES,
-    max_concurrency=10,
+    max_concurrency=PARTS_AT_ONCE,
     preferred_transfer_client="classic",
 )
 CLIENT = Config(
     connect_timeout=5,
     read_timeout=10,
     retries={"mode": "standard", "total_max_attempts": 4},
-    max_pool_connections=32,
+    max_pool_connections=3 * PARTS_AT_ONCE,
     # Manifests carry checksums of their own; more passes over 2 GB would only eat into a 30-second notice.
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
@@ -82,11 +86,15 @@ class S3Store:
             return bytes(self._client.get_object(**where)["Body"].read())
 
     def write(self, key: str, data: bytes | memoryview) -> None:
-        self._upload(key, pa.BufferReader(pa.py_buffer(data)))  # reads the buffer in place
+        with self._on(key) as where:
+            if len(data) <= PART_BYTES:
+                self._client.put_object(Body=bytes(data), **where)
+            else:
+                self._write_in_parts(where, pa.py_buffer(data))
 
     def upload(self, key: str, path: Path) -> None:
-        with path.open("rb") as file:
-            self._upload(key, file)
+        with self._on(key) as where:
+            self._client.upload_file(str(path), Config=TRANSFERS, **where)
 
     def create(self, key: str, data: bytes) -> bool:
         # A refusal may be the answer to our own retry, if the first reply was lost.
@@ -127,9 +135,24 @@ class S3Store:
             self.download(key, Path(folder, Path(key).name))
             yield Path(folder, Path(key).name)
 
-    def _upload(self, key: str, file: Any) -> None:
-        with self._on(key) as where:
-            self._client.upload_fileobj(Fileobj=file, Config=TRANSFERS, **where)
+    def _write_in_parts(self, where: dict[str, str], data: pa.Buffer) -> None:
+        """By hand, because boto3's own uploader copies each part, which added half of the state's size to memory."""
+        where = where | {"UploadId": self._client.create_multipart_upload(**where)["UploadId"]}
+        size = max(PART_BYTES, math.ceil(data.size / MAX_PARTS))
+
+        def send(index: int) -> dict[str, Any]:
+            body = pa.BufferReader(data[index * size : (index + 1) * size])
+            reply = self._client.upload_part(Body=body, PartNumber=index + 1, **where)
+            return {"PartNumber": index + 1, "ETag": reply["ETag"]}
+
+        try:
+            with ThreadPoolExecutor(PARTS_AT_ONCE) as pool:
+                parts = list(pool.map(send, range(math.ceil(data.size / size))))
+            self._client.complete_multipart_upload(MultipartUpload={"Parts": parts}, **where)
+        except Exception:
+            with suppress(errors.BotoCoreError, errors.ClientError):  # pruning gets another chance
+                self._client.abort_multipart_upload(**where)
+            raise
 
     def _put_if(self, key: str, data: bytes, **condition: str) -> str | None:
         """The new ETag, or None if the condition does not hold."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nanochat.errors import UserError
-from nanochat.tokenizer import Tokenizer
+from nanochat.tokenizer import Encoder
 
 BUFFER_DOCUMENTS = 1000
 
@@ -48,7 +48,7 @@ def pack_crop(groups: Iterator[list[Document]], row_length: int) -> Iterator[Row
 
 
 def tokenize_forever(
-    read_groups: Callable[[], Iterable[list[str]]], tokenizer: Tokenizer, row_length: int
+    read_groups: Callable[[], Iterable[list[str]]], tokenizer: Encoder, row_length: int
 ) -> Generator[list[Document], None, None]:
     """Groups in order, pass after pass, tokenized a little ahead on every core."""
     bos = np.array([tokenizer.bos], dtype=np.uint32)

@@ -18,7 +18,7 @@ from nanochat.data.sources import GROUP_DOCUMENTS, Source, Split
 from nanochat.plan import Plan
 from nanochat.progress import Progress, no_progress
 from nanochat.storage import LocalStore, fingerprint, json_bytes
-from nanochat.tokenizer import Tokenizer
+from nanochat.tokenizer import Encoder, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -55,11 +55,10 @@ def prepare(
     source: Source, experiment: Experiment, plan: Plan, progress: Progress = no_progress, cache: Cache | None = None
 ) -> Data:
     cache, context = cache or Cache(LocalStore(home())), experiment.max_seq_len
-    with _one_process_at_a_time(home() / "prepare.lock"):
+    with _one_process_at_a_time():
         tokenizer = _tokenizer(cache, source.train, experiment.vocab_size, progress)
         train = _rows(cache, source.train, tokenizer, context, plan.tokens // context, "pack rows", progress)
-        val_count = experiment.eval_tokens // context
-        validation = _rows(cache, source.validation, tokenizer, context, val_count, "pack validation", progress)
+    validation = prepare_validation(source, tokenizer, context, experiment.eval_tokens // context, progress, cache)
     if train.repeated_documents:
         log.warning(
             "This run repeats data: %s of its %s documents are from a later pass over the %s there are. "
@@ -67,6 +66,13 @@ def prepare(
             *(f"{count:,}" for count in (train.repeated_documents, train.documents, train.corpus_documents)),
         )
     return Data(tokenizer, train, validation)
+
+
+def prepare_validation(
+    source: Source, tokenizer: Encoder, context: int, count: int, progress: Progress, cache: Cache
+) -> Rows:
+    with _one_process_at_a_time():
+        return _rows(cache, source.validation, tokenizer, context, count, "pack validation", progress)
 
 
 def _tokenizer(cache: Cache, split: Split, vocab_size: int, progress: Progress) -> Tokenizer:
@@ -98,7 +104,7 @@ def _tokenizer(cache: Cache, split: Split, vocab_size: int, progress: Progress) 
 
 
 def _rows(
-    cache: Cache, split: Split, tokenizer: Tokenizer, context: int, count: int, what: str, progress: Progress
+    cache: Cache, split: Split, tokenizer: Encoder, context: int, count: int, what: str, progress: Progress
 ) -> Rows:
     recipe = (rows.FORMAT, "crop", packing.BUFFER_DOCUMENTS, GROUP_DOCUMENTS)
     family = f"rows/{fingerprint(split.identity, tokenizer.sha256, context, recipe)}"
@@ -115,7 +121,8 @@ def _rows(
 
 
 @contextmanager
-def _one_process_at_a_time(lock: Path) -> Iterator[None]:
+def _one_process_at_a_time() -> Iterator[None]:
+    lock = home() / "prepare.lock"
     lock.parent.mkdir(parents=True, exist_ok=True)
     with lock.open("w") as file:
         try:

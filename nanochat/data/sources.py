@@ -34,6 +34,7 @@ HUB_DATASETS = {
     "climbmix": HubDataset("karpathy/climbmix-400b-shuffle", 6542, "CC BY-NC 4.0, for non-commercial use only"),
     "fineweb-edu": HubDataset("karpathy/fineweb-edu-100b-shuffle", 1822, "ODC-By"),
 }
+NAMED_DATA = (*HUB_DATASETS, "builtin")
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,7 @@ def find_source(data: str, num_shards: int, tokens: int) -> Source:
         return _hub_source(data, num_shards, tokens)
     folder = builtin_folder() if data == "builtin" else user_path(data)
     if not data or not folder.is_dir():
-        raise UserError(
-            f"--data {data!r} is not a folder. Use {', '.join(HUB_DATASETS)}, builtin, or a folder of parquet shards."
-        )
+        raise UserError(f"--data {data!r} is not a folder. Use {', '.join(NAMED_DATA)}, or a folder of parquet shards.")
     paths = sorted(path for path in folder.glob("*.parquet") if not path.name.startswith("."))
     if len(paths) < 2:
         raise UserError(

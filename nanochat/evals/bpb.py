@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from nanochat.data.loader import host_rows, inputs_and_targets
+from nanochat.evals.hugging_face import HuggingFaceModel
 from nanochat.model.gpt import GPT
-from nanochat.tokenizer import Tokenizer
+from nanochat.tokenizer import Encoder
 
 INTERIM_TOKENS = 2**22
 
@@ -21,7 +22,11 @@ def interim_rows(rows: np.ndarray) -> np.ndarray:
 
 @torch.no_grad()
 def bits_per_byte(
-    model: GPT, tokenizer: Tokenizer, rows: np.ndarray, batch_rows: int, on_batch: Callable[[int, int], None]
+    model: GPT | HuggingFaceModel,
+    tokenizer: Encoder,
+    rows: np.ndarray,
+    batch_rows: int,
+    on_batch: Callable[[int, int], None],
 ) -> float:
     token_bytes = torch.from_numpy(tokenizer.token_bytes()).to(model.device)
     nats, byte_counts = [], []

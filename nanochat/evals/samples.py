@@ -2,9 +2,10 @@
 
 import itertools
 
+from nanochat.evals.hugging_face import HuggingFaceModel
 from nanochat.generate import greedy
 from nanochat.model.gpt import GPT
-from nanochat.tokenizer import Tokenizer
+from nanochat.tokenizer import Encoder
 
 PROMPTS = (
     "The capital of France is",
@@ -16,8 +17,9 @@ PROMPTS = (
 TOKENS = 24
 
 
-def sample(model: GPT, tokenizer: Tokenizer) -> list[dict[str, str]]:
-    continuations = greedy(model, [[tokenizer.bos, *tokenizer.encode(prompt)] for prompt in PROMPTS], TOKENS)
+def sample(model: GPT | HuggingFaceModel, tokenizer: Encoder) -> list[dict[str, str]]:
+    prompts = [[tokenizer.bos, *tokenizer.encode(prompt)] for prompt in PROMPTS]
+    continuations = greedy(model, prompts, TOKENS) if isinstance(model, GPT) else model.greedy(prompts, TOKENS)
     return [
         {"prompt": prompt, "text": tokenizer.decode(list(itertools.takewhile(lambda id_: id_ != tokenizer.bos, ids)))}
         for prompt, ids in zip(PROMPTS, continuations, strict=True)

@@ -14,11 +14,17 @@ Kernel = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
-    """Runs anywhere. SDPA has no window, so a short one takes a mask."""
+    """Runs anywhere. SDPA has no window, so each window of queries meets its own keys and those before, masked."""
     if window >= q.size(1) - 1:
         return masked_attention(q, k, v, None)
-    positions = torch.arange(q.size(1), device=q.device)
-    return masked_attention(q, k, v, visible(positions, positions, window))
+    positions = torch.arange(2 * window, device=q.device)
+    band = visible(positions[window:], positions, window)
+    qs, ks, vs = (x.split(window, dim=1) for x in (q, k, v))
+    blocks = [masked_attention(qs[0], ks[0], vs[0], None)]
+    for i in range(1, len(qs)):
+        keys, values = (torch.cat(x[i - 1 : i + 1], dim=1) for x in (ks, vs))
+        blocks.append(masked_attention(qs[i], keys, values, band[: qs[i].size(1), : keys.size(1)]))
+    return torch.cat(blocks, dim=1)
 
 
 def torch_flash(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:

@@ -15,6 +15,7 @@ from rich.text import Text
 
 from nanochat.journal import Event
 from nanochat.redact import redact
+from nanochat.tracking.core_results import PUBLISHED, core_headline
 
 PLAIN_LINE_EVERY_S = 10.0
 
@@ -142,13 +143,26 @@ class Terminal(logging.Handler):
                 detail = f"loss {event['loss']:.4f}  {event['tok_per_sec']:,.0f} tok/s{mfu}"
                 self.progress("step", event["step"], self.last_step, detail)
             case "eval":
-                self.say(f"step {event['step']}  val_bpb {event['val_bpb']:.4f}", "cyan")
+                self.say(f"step {event['step']}  val_bpb {figure(event['val_bpb'], '.4f')}", "cyan")
             case "checkpoint":
                 self.say(
                     f"step {event['step']}  checkpoint saved ({event['bytes'] / 1e6:,.0f} MB, {event['seconds']:.1f} s)"
                 )
+            case "core":
+                self.core(event)
             case "samples":
                 self.samples(event["samples"])
+
+    def core(self, result: Event) -> None:
+        rows: list[list[object]] = [
+            [label, f"{task['accuracy']:.4f}", f"{task['centered']: .4f}", task["examples"]]
+            for label, task in result["tasks"].items()
+        ]
+        rows += [
+            [name, "", f"{score: .4f}", ""] for name, score in {"CORE, this model": result["core"], **PUBLISHED}.items()
+        ]
+        self.table(["task", "accuracy", "centred", "examples"], [*rows[:-3], [], *rows[-3:]])
+        self.say(f"CORE {core_headline(result)}", "bold")
 
     def samples(self, samples: list[dict[str, str]]) -> None:
         for sample in samples:

@@ -15,6 +15,7 @@ from nanochat.redact import redact
 from nanochat.run import History
 from nanochat.storage import Store
 from nanochat.tracking.after_launcher import DELETE, have_last_word
+from nanochat.tracking.core_results import core_metrics, core_results, core_table
 from nanochat.tracking.series import new_points
 from nanochat.tracking.summary import last_heard, run_status, summarize
 
@@ -23,10 +24,18 @@ if TYPE_CHECKING:
     from mlflow.entities import Run as Row
 
 ID_TAG = "nanochat.id"
+CORE_TAG = "nanochat.core"  # which results have been logged
 SPARE_TAG = "nanochat.launcher_of"
 BOARD_TAG = "mlflow.sharedViewState.board"
 BOARD = {
-    "selectedColumns": ["metrics.`val_bpb`", "metrics.`cost_usd`", "metrics.`wall_s`", "tags.`status`"],
+    "selectedColumns": [
+        "metrics.`val_bpb`",
+        "metrics.`cost_usd`",
+        "metrics.`core`",
+        "metrics.`core_tasks`",
+        "metrics.`wall_s`",
+        "tags.`status`",
+    ],
     "orderByKey": "metrics.`val_bpb`",
     "orderByAsc": True,
 }
@@ -50,6 +59,7 @@ class MlflowView:
             os.environ.setdefault(name, value)
         self.uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path('mlflow.db').absolute()}"
         self._launcher_row = launcher_row
+        self.adopt_launcher_row = True  # as the row of a run that has none
         self._rows: dict[str, str] = {}
         self.experiment_id: str | None = None
 
@@ -107,16 +117,31 @@ class MlflowView:
 
         if status == "running" and row.info.status != "RUNNING":
             self.client.update_run(row_id, status="RUNNING")
-        elif status != "running" and history.attempts:
-            ended = int(last_heard(history.attempts[-1]) * 1000)
+        elif status != "running" and (logs := history.attempts or history.evaluations):
+            ended = int(last_heard(logs[-1]) * 1000)
             if (row.info.status, row.info.end_time) != (STATUSES[status], ended):
                 self.client.set_terminated(row_id, STATUSES[status], ended)
 
-        samples = list(history.events("samples"))
+        samples = list(history.results("samples"))
         if samples and row.data.tags.get("nanochat.samples") != str(len(samples)):
             self.client.log_text(row_id, _samples_text(samples), "samples.txt")
             self.client.set_tag(row_id, "nanochat.samples", str(len(samples)))
+        self._sync_core(row, history)
         return str(row_id)
+
+    def _sync_core(self, row: "Row", history: History) -> None:
+        from mlflow.entities import Metric
+
+        row_id, logged = row.info.run_id, row.data.tags.get(CORE_TAG, "").split()
+        for event, leads in core_results(history):
+            if (key := event["key"][:8]) not in logged:
+                time, step = int(event["time"] * 1000), event["step"]
+                if leads:
+                    metrics = [Metric(name, value, time, step) for name, value in core_metrics(event).items()]
+                    self.client.log_batch(row_id, metrics=metrics, synchronous=True)
+                self.client.log_table(row_id, core_table(event), f"core/step{step}-{key}.json")
+                logged.append(key)
+                self.client.set_tag(row_id, CORE_TAG, " ".join(logged))
 
     def log_checkpoint(self, store: Store, history: History, wanted: bool = False) -> None:
         """Log a finished run's last checkpoint as an artifact, once, if its last attempt or the caller wants it."""
@@ -159,7 +184,7 @@ class MlflowView:
         if record["id"] not in self._rows:
             row = self._find(record["id"])
             if row is None:
-                if self._launcher_row:
+                if self._launcher_row and self.adopt_launcher_row:
                     self.client.set_tag(self._launcher_row, ID_TAG, record["id"])
                     made = self._launcher_row
                 else:
@@ -167,7 +192,7 @@ class MlflowView:
                     made = self.client.create_run(self._experiment(), started, tags, record["name"]).info.run_id
                 row = self._find(record["id"]) or self.client.get_run(made)
                 if row.info.run_id != made:  # another process made one at the same moment
-                    self.client.delete_tag(made, ID_TAG) if self._launcher_row else self.client.delete_run(made)
+                    self.client.delete_tag(made, ID_TAG) if made == self._launcher_row else self.client.delete_run(made)
             self._fold_away_launcher_rows(row)
             if row.info.experiment_id != self.experiment_id:
                 self.client.set_experiment_tag(row.info.experiment_id, BOARD_TAG, json.dumps(BOARD))
@@ -216,7 +241,7 @@ def _tags(history: History) -> dict[str, str]:
         tags |= {f"cluster.{key}": value for key, value in latest.info.get("cluster", {}).items()}
         tags["cost_known"] = all(each.info["execution"]["price_per_hour"] is not None for each in history.attempts)
     for kind in ("runtime", "data"):
-        event = history.last(kind) or {}
+        event = history.latest(kind)
         tags |= {f"{kind}.{key}": value for key, value in event.items() if key not in ("type", "time", "reasons")}
     return {key: str(value)[:2000] for key, value in tags.items() if value is not None}
 

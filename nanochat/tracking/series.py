@@ -51,8 +51,13 @@ def _all_points(history: History) -> Iterator[tuple[str, int, float | None, floa
                 yield from totals(step, [*earlier, usage(attempt, until=time)], time)
         earlier.append(usage(attempt))
 
+    own_rows = history.latest("data").get("val_rows_sha256")
+    for event in (event for log in history.evaluations for event in log.events if event["type"] == "eval"):
+        if own_rows in (None, event["val_rows_sha256"]):  # a score on other text would not compare
+            yield "val_bpb", event["step"], event["val_bpb"], event["time"]
+
     if history.finished:
         ended = last_heard(history.attempts[-1])
         yield from totals(last_step, earlier, ended)
-        if (evaluated := history.last("eval")) and evaluated["step"] == last_step:
+        if (evaluated := history.latest("eval")) and evaluated["step"] == last_step:
             yield "final_val_bpb", last_step, evaluated["val_bpb"], ended

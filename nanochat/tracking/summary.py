@@ -8,6 +8,7 @@ from costs.ledger import Usage, total_cost
 from nanochat.journal import Event
 from nanochat.provenance import is_known_dead
 from nanochat.run import AttemptLog, History
+from nanochat.tracking.core_results import leading_result
 
 SILENT_FOR_S = 60  # with no heartbeat for this long, an attempt is taken to be gone
 
@@ -22,7 +23,8 @@ def attempt_status(attempt: AttemptLog, is_latest: bool) -> str:
 def run_status(history: History) -> str:
     if history.finished:
         return "finished"
-    return attempt_status(history.attempts[-1], is_latest=True) if history.attempts else "interrupted"
+    logs = history.attempts or history.evaluations  # a model from elsewhere has only the latter
+    return attempt_status(logs[-1], is_latest=True) if logs else "interrupted"
 
 
 def last_heard(attempt: AttemptLog) -> float:
@@ -43,15 +45,18 @@ def steady_steps(history: History) -> list[Event]:
 def summarize(history: History) -> dict[str, Any]:
     steps, usages = steady_steps(history), [usage(attempt) for attempt in history.attempts]
     last_step = history.record["plan"]["num_iterations"]
-    saved, evaluated = _latest(history, "checkpoint", "resume"), _latest(history, "eval")
+    saved, evaluated = history.saved(), history.latest("eval")
+    core = leading_result(history)
     return {
         "name": history.record["name"],
         "status": run_status(history),
-        "step": _latest(history, "step", "resume").get("step", 0),
+        "step": history.latest("step", "resume").get("step", 0),
         "num_iterations": last_step,
-        "loss": _latest(history, "step").get("loss"),
+        "loss": history.latest("step").get("loss"),
         "val_bpb": evaluated.get("val_bpb"),
         "val_bpb_step": evaluated.get("step"),
+        "core": core and core["core"],
+        "core_result": _values(core),
         "checkpoint": saved.get("folder"),
         "checkpoint_step": saved.get("step"),
         "weights_sha256": saved.get("weights_sha256"),
@@ -64,9 +69,9 @@ def summarize(history: History) -> dict[str, Any]:
         "created": history.record["created"],
         "experiment": history.record["experiment"],
         "plan": history.record["plan"],
-        "data": _values(history.last("data")),
-        "projection": _values(history.last("projection")),
-        "samples": _latest(history, "samples").get("samples", []),
+        "data": _values(history.latest("data")),
+        "projection": _values(history.latest("projection")),
+        "samples": history.latest("samples").get("samples", []),
         "attempts": [_summarize_attempt(attempt, attempt is history.attempts[-1]) for attempt in history.attempts],
     }
 
@@ -94,7 +99,7 @@ def project_full_run(history: History, full_steps: int) -> dict[str, Any]:
     summary = summarize(history)
     seconds = summary["step_s"] * full_steps
     return {
-        "device_batch_size": _latest(history, "runtime")["micro_batch_rows"],
+        "device_batch_size": history.latest("runtime")["micro_batch_rows"],
         "batch_fits": True,
         **{name: summary[name] for name in ("peak_memory_gb", "step_s", "mfu")},
         "full_steps": full_steps,
@@ -103,13 +108,8 @@ def project_full_run(history: History, full_steps: int) -> dict[str, Any]:
     }
 
 
-def _latest(history: History, *kinds: str) -> Event:
-    events = (event for attempt in reversed(history.attempts) for event in reversed(attempt.events))
-    return next((event for event in events if event["type"] in kinds), {})
-
-
 def _values(event: Event | None) -> dict[str, Any] | None:
-    return event and {name: value for name, value in event.items() if name not in ("type", "time")}
+    return {name: value for name, value in event.items() if name not in ("type", "time")} if event else None
 
 
 def _median(events: list[Event], name: str) -> float | None:

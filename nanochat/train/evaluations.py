@@ -5,12 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nanochat.config import NEVER, Execution
+from nanochat.attempt import Attempt
+from nanochat.config import NEVER
 from nanochat.data.prepare import Data
 from nanochat.evals.bpb import bits_per_byte, interim_rows
+from nanochat.evals.core.evaluate import evaluate_core
 from nanochat.evals.samples import sample
 from nanochat.model.gpt import GPT
 from nanochat.progress import Progress
+from nanochat.train.job import Job
 from nanochat.train.meter import Diverged
 
 
@@ -20,6 +23,7 @@ class Evaluation:
     every: int
     measure: Callable[[int], dict[str, Any]]  # given the step
     at_start: bool = False
+    after_save: bool = False
 
     def due(self, step: int, last_step: int) -> bool:
         if self.every == NEVER:
@@ -28,9 +32,10 @@ class Evaluation:
 
 
 def pretraining_evaluations(
-    model: GPT, data: Data, execution: Execution, last_step: int, batch_rows: int, progress: Progress
+    attempt: Attempt, job: Job, model: GPT, data: Data, batch_rows: int, progress: Progress
 ) -> list[Evaluation]:
     """`progress` is called between batches, and may raise to stop an evaluation."""
+    execution, last_step = job.execution, job.plan.num_iterations
 
     def validate(step: int) -> dict[str, Any]:
         rows = data.validation.tokens if step == last_step else interim_rows(data.validation.tokens)
@@ -39,7 +44,12 @@ def pretraining_evaluations(
             raise Diverged("val_bpb", step)
         return {"val_bpb": val_bpb, "tokens": rows[:, 1:].size}
 
+    def core(step: int) -> dict[str, Any]:
+        weights, limit = attempt.history().saved()["weights_sha256"], execution.core_metric_max_per_task
+        return evaluate_core(model, data.tokenizer, weights, job.core_tasks, limit, attempt, progress)
+
     return [
         Evaluation("eval", execution.eval_every, validate, at_start=True),
         Evaluation("samples", execution.sample_every, lambda step: {"samples": sample(model, data.tokenizer)}),
+        Evaluation("core", execution.core_metric_every if job.core_tasks else NEVER, core, after_save=True),
     ]

@@ -1,12 +1,15 @@
 """All that is settled before a run starts, and whether it is the same as a stored run's."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from nanochat.config import AUTO, Execution, Experiment
-from nanochat.data.sources import Source, find_source
+from nanochat.config import AUTO, NEVER, Execution, Experiment, user_path
+from nanochat.data.sources import NAMED_DATA, Source, find_source
 from nanochat.errors import UserError
+from nanochat.evals.core.bundle import BundleUnavailable, load_tasks
+from nanochat.evals.core.tasks import Task
 from nanochat.plan import Plan, make_plan
 from nanochat.provenance import code_sha256
 from nanochat.run import History
@@ -23,6 +26,7 @@ class Job:
     plan: Plan
     runtime: Runtime
     source: Source
+    core_tasks: Sequence[Task] = ()
 
     def record(self) -> dict[str, Any]:
         return {"experiment": asdict(self.experiment), "plan": asdict(self.plan), "source": self.source.identity}
@@ -62,7 +66,21 @@ def make_job(experiment: Experiment, execution: Execution) -> Job:
         if runtime.device.type == "cuda":  # measure the path that the full run would take
             runtime = choose_runtime(execution, full.tokens * full.flops_per_token)
     source = find_source(experiment.data, experiment.num_data_shards, plan.tokens)
-    return Job(experiment, execution, plan, runtime, source)
+    if experiment.data not in NAMED_DATA:  # so that a later evaluation finds it from anywhere
+        experiment = replace(experiment, data=str(user_path(experiment.data)))
+    return Job(experiment, execution, plan, runtime, source, _core_tasks(execution))
+
+
+def _core_tasks(execution: Execution) -> list[Task]:
+    if execution.core_metric_every == NEVER:
+        return []
+    try:
+        return load_tasks(execution.eval_bundle, [], execution.core_metric_max_per_task)
+    except BundleUnavailable as error:
+        if execution.eval_bundle:
+            raise
+        log.warning("%s This attempt trains without CORE; `nanochat eval` can score the run later.", error)
+        return []
 
 
 def full_plan(experiment: Experiment) -> Plan:

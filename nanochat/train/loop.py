@@ -36,6 +36,8 @@ def train(
             saver.save_now()
 
     def evaluate(evaluation: Evaluation) -> None:
+        if evaluation.after_save:
+            save_now()
         with meter.paused("evaluation"):
             stop.check()
             try:

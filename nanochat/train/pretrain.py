@@ -64,7 +64,7 @@ def _pretrain(attempt: Attempt, job: Job, data: Data, progress: Progress) -> Non
             attempt.stop.check()
 
     steps = plan.num_iterations
-    evaluations = pretraining_evaluations(state.model, data, execution, steps, micro_rows, progress_or_stop)
+    evaluations = pretraining_evaluations(attempt, job, state.model, data, micro_rows, progress_or_stop)
     meter = Meter(attempt.journal, plan, runtime.device, choices["peak_flops"])
     schedule = partial(rates_at, experiment=experiment, plan=plan)
     train(attempt, state, steps, schedule, take_step, evaluations, saver, meter)

@@ -1,0 +1,64 @@
+"""Score a model: val_bpb, CORE and samples."""
+
+import argparse
+from dataclasses import dataclass
+from typing import Any
+
+from nanochat.cli.flags import add_fields, read_fields
+from nanochat.cli.signals import stoppable
+from nanochat.config import Execution, check_rules, setting
+from nanochat.errors import UserError
+from nanochat.tracking.console import Terminal
+
+MEASURES = ("bpb", "core", "sample")
+_EXECUTION_FLAGS = (
+    "store",
+    "device",
+    "dtype",
+    "device_batch_size",
+    "eval_bundle",
+    "tracking",
+    "cloud",
+    "notice_wait_seconds",
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str | None = setting(None, "a run's name, an MLflow run id, a checkpoint's folder or S3 URI, or hf:ID")
+    what: str | None = setting(None, "any of bpb,core,sample; by default all, or just core with --tasks or hf:ID")
+    tasks: str | None = setting(None, "labels of the bundle's tasks, or .jsonl files of your own; by default all 22")
+    max_per_task: int = setting(-1, "examples per task; -1 for all", at_least=1, also=-1)
+    data: str | None = setting(None, "text for val_bpb; by default the model's own")
+    eval_tokens: int | None = setting(None, "tokens for val_bpb; by default as in training", at_least=1)
+
+    def __post_init__(self) -> None:
+        check_rules(self)
+        if not self.model:
+            raise UserError("Say which model to score: --model NAME (-P model=NAME to mlflow run).")
+        if not self.measures or set(self.measures) - set(MEASURES):
+            raise UserError(f"--what is {self.what!r}; it must be any of {','.join(MEASURES)}.")
+
+    @property
+    def measures(self) -> list[str]:
+        if self.what is None:
+            return ["core"] if self.tasks or str(self.model).startswith("hf:") else list(MEASURES)
+        return comma_list(self.what)
+
+
+def comma_list(text: str | None) -> list[str]:
+    return list(dict.fromkeys(item.strip() for item in (text or "").split(",") if item.strip()))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_fields(parser, Request)
+    add_fields(parser, Execution, only=_EXECUTION_FLAGS)
+
+
+def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
+    request, execution = read_fields(Request, vars(arguments)), read_fields(Execution, vars(arguments))
+    with stoppable(execution, terminal) as stop:
+        with stop.at_once():
+            from nanochat.cli.evaluation import evaluate
+
+        return evaluate(request, execution, stop, terminal, arguments.started)

@@ -1,0 +1,113 @@
+"""What `eval` does: load and check all that it needs, then measure into the run's journal."""
+
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from nanochat.attempt import Attempt
+from nanochat.cli.eval import Request, comma_list
+from nanochat.cli.subjects import Subject, load_subject
+from nanochat.cli.tracker import Tracker
+from nanochat.config import Execution, Experiment, home
+from nanochat.data.cache import Cache
+from nanochat.data.prepare import prepare_validation
+from nanochat.data.rows import Rows
+from nanochat.data.sources import find_source
+from nanochat.errors import RunFailed, UserError
+from nanochat.evals.bpb import bits_per_byte
+from nanochat.evals.core.bundle import load_tasks
+from nanochat.evals.core.evaluate import evaluate_core
+from nanochat.evals.samples import sample
+from nanochat.model.gpt import GPT
+from nanochat.provenance import code_version, this_process
+from nanochat.run import EVALUATIONS, MODELS
+from nanochat.runtime import choose_runtime, configure_torch, is_out_of_memory
+from nanochat.stop import Stop
+from nanochat.storage import LocalStore
+from nanochat.tracking.console import Terminal
+
+CPU_BATCH_TOKENS = 4096
+
+
+def evaluate(request: Request, execution: Execution, stop: Stop, terminal: Terminal, started: float) -> dict[str, Any]:
+    tracker, measures = Tracker(execution.tracking, terminal), request.measures
+    try:
+        with stop.at_once(), terminal.showing_progress():
+            runtime = choose_runtime(execution, flops=0)
+            configure_torch(runtime)
+            subject = load_subject(str(request.model), execution.store, runtime)
+            tasks = []
+            if "core" in measures:
+                tasks = load_tasks(
+                    execution.eval_bundle, comma_list(request.tasks), request.max_per_task, terminal.progress
+                )
+            rows = _validation_rows(request, subject, terminal) if "bpb" in measures else None
+
+        model, tokenizer, step = subject.model, subject.tokenizer, subject.meta.get("step", 0)
+        result = {
+            "model": request.model,
+            "run": subject.run.name,
+            "step": step,
+            "weights_sha256": subject.weights_sha256,
+        }
+        terminal.say(
+            f"model      {subject.run.name}"
+            + (f", step {step} of {subject.meta['plan']['num_iterations']}" if subject.meta else ""),
+            "bold",
+        )
+        terminal.say("device     {hardware}, {dtype}".format(**runtime.describe()))
+        info = {
+            "request": asdict(request),
+            "execution": asdict(execution),
+            "code": code_version(),
+            "process": this_process(),
+        }
+        attempt = Attempt(subject.run, stop, {"started": started, **info}, EVALUATIONS)
+        attempt.journal.listeners.append(terminal.on_event)
+        tracker.follow(subject.run.history, adopt_launcher_row=subject.run.area == MODELS)
+
+        def record(kind: str, **values: Any) -> None:
+            attempt.journal.append(kind, step=step, **values)
+            result.update({key: value for key, value in values.items() if key != "key"})
+
+        with attempt.running(), terminal.showing_progress(), stop.at_once():
+            if rows:
+                batch = min(execution.device_batch_size, len(rows.tokens))
+                if runtime.device.type == "cpu":
+                    batch = min(batch, max(CPU_BATCH_TOKENS // rows.tokens[:, 1:].shape[1], 1))
+                val_bpb = bits_per_byte(model, tokenizer, rows.tokens, batch, partial(terminal.progress, "val_bpb"))
+                record("eval", val_bpb=val_bpb, tokens=rows.tokens[:, 1:].size, val_rows_sha256=rows.sha256)
+            if "sample" in measures:
+                record("samples", samples=sample(model, tokenizer))
+            if tasks:
+                weights, limit = subject.weights_sha256, request.max_per_task
+                record("core", **evaluate_core(model, tokenizer, weights, tasks, limit, attempt, terminal.progress))
+        return result
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise RunFailed("The device ran out of memory. Lower --device-batch-size, or use --device cpu.") from error
+        raise
+    finally:
+        tracker.close()
+
+
+def _validation_rows(request: Request, subject: Subject, terminal: Terminal) -> Rows:
+    trained = asdict(Experiment()) | subject.meta.get("experiment", {})
+    model, store = subject.model, subject.run.store
+    context = model.config.context if isinstance(model, GPT) else min(model.max_positions, trained["max_seq_len"])
+    if not (count := (request.eval_tokens or trained["eval_tokens"]) // context):
+        raise UserError(f"--eval-tokens is less than one row; use at least {context}.")
+    subject.tokenizer.token_bytes()  # refuses a tokenizer that cannot count bytes, before any download
+    source = find_source(request.data or trained["data"], 1, 0)
+    cache = Cache(LocalStore(home()), store if store.remote else None)
+    rows = prepare_validation(source, subject.tokenizer, context, count, terminal.progress, cache)
+    if (
+        subject.meta
+        and not (request.data or request.eval_tokens)
+        and rows.sha256 != subject.meta["data"]["val_rows_sha256"]
+    ):
+        raise UserError(
+            f"The validation text in {trained['data']} has changed since training, so val_bpb would not compare. "
+            "Restore it, or name it with --data to score it anyway."
+        )
+    return rows

@@ -1,0 +1,1 @@
+"""CORE: 22 in-context tasks, scored as upstream nanochat scores them."""

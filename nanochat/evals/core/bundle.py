@@ -1,0 +1,157 @@
+"""The bundle of tasks: a folder, a zip or a URL. A zip is read in place, so nothing in it can land on the disk."""
+
+import csv
+import io
+import posixpath
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from nanochat.config import home, user_path
+from nanochat.errors import UserError
+from nanochat.evals.core.tasks import FIELDS, Task, read_task
+from nanochat.progress import Progress, no_progress
+from nanochat.storage import atomic_path, fingerprint
+
+PUBLIC_BUNDLE = "https://karpathy-public.s3.us-west-2.amazonaws.com/eval_bundle.zip"
+MAX_BYTES = 2**29  # of a download, and of any one file
+INDEX, BASELINES = "core.yaml", "eval_meta_data.csv"
+
+
+class BundleUnavailable(UserError):
+    """It could not be downloaded."""
+
+
+def load_tasks(location: str | None, names: Sequence[str], limit: int, progress: Progress = no_progress) -> list[Task]:
+    """`names` are labels of the bundle's tasks, or paths of JSONL files; none means all of the bundle."""
+    files = [name for name in names if name.lower().endswith((".jsonl", ".ndjson", ".json")) or "/" in name]
+    labels = [name for name in names if name not in files]
+    tasks = Bundle(location or PUBLIC_BUNDLE, progress).tasks(labels, limit) if labels or not files else []
+    for path in map(user_path, files):
+        tasks.append(read_task(_read_file(path), str(path), path.stem.replace(" ", "_"), limit))
+    if len({task.label for task in tasks}) < len(tasks):
+        raise UserError("Two tasks have the same name. Rename one.")
+    return tasks
+
+
+class Bundle:
+    def __init__(self, location: str, progress: Progress = no_progress) -> None:
+        self.path = (
+            _download(location, progress) if location.startswith(("http://", "https://")) else user_path(location)
+        )
+        if self.path.is_dir():
+            self._zip = None
+            found = [
+                path.relative_to(self.path).as_posix()
+                for glob in (INDEX, f"*/{INDEX}")
+                for path in self.path.glob(glob)
+            ]
+        elif zipfile.is_zipfile(self.path):
+            self._zip = zipfile.ZipFile(self.path)
+            found = sorted((name for name in self._zip.namelist() if posixpath.basename(name) == INDEX), key=len)
+        else:
+            raise UserError(f"--eval-bundle {location} is neither a folder nor a zip. Give one of those, or a URL.")
+        if not found:
+            raise UserError(f"{self.path} holds no {INDEX}, so it is no bundle. Check --eval-bundle.")
+        self._root = posixpath.dirname(found[0])
+
+    def tasks(self, labels: Sequence[str], limit: int) -> list[Task]:
+        import yaml
+
+        try:
+            entries = {str(entry["label"]): entry for entry in yaml.safe_load(self._read(INDEX))["icl_tasks"]}
+            if unknown := [label for label in labels if label not in entries]:
+                raise UserError(
+                    f"There is no task {unknown[0]!r}. Give a .jsonl file, or any of: {', '.join(entries)}."
+                )
+            if not entries:
+                raise ValueError("it lists no task")
+            baselines, tasks = self._baselines(), []
+            for label in (label for label in entries if not labels or label in labels):
+                entry = entries[label]
+                name, kind = f"eval_data/{entry['dataset_uri']}", entry["icl_task_type"]
+                shots, delimiter = entry["num_fewshot"][0], entry.get("continuation_delimiter", " ")
+                if kind not in FIELDS or type(shots) is not int or shots < 0 or not isinstance(delimiter, str):
+                    raise ValueError(f"the type, shots or delimiter of {label}; the types are {', '.join(FIELDS)}")
+                data, where = self._read(name), self._where(name)
+                tasks.append(read_task(data, where, label, limit, kind, shots, delimiter, baselines.get(label)))
+        except (yaml.YAMLError, LookupError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{self._where(INDEX)} is malformed ({error}). Each entry of icl_tasks needs label, dataset_uri, "
+                "icl_task_type and num_fewshot: [N]."
+            ) from error
+        return tasks
+
+    def _baselines(self) -> dict[str, float]:
+        name = posixpath.join(self._root, BASELINES)
+        if not (name in self._zip.namelist() if self._zip else (self.path / name).exists()):
+            return {}
+        try:
+            rows = csv.DictReader(io.StringIO(self._read(BASELINES).decode("utf-8-sig"), newline=""))
+            baselines = {
+                row["Eval Task"].strip(): float(row["Random baseline"]) / 100 for row in rows if row["Eval Task"]
+            }
+            if not all(0 <= baseline < 1 for baseline in baselines.values()):
+                raise ValueError("a baseline is out of range")
+        except (KeyError, TypeError, ValueError, csv.Error) as error:
+            raise UserError(
+                f"{self._where(BASELINES)} is malformed ({error}). It needs the comma-separated columns "
+                "`Eval Task` and `Random baseline`, a percentage below 100."
+            ) from error
+        return baselines
+
+    def _read(self, name: str) -> bytes:
+        if ".." in name.split("/"):
+            raise UserError(f"{self._where(INDEX)} points outside the bundle, at {name}. Move that file into it.")
+        name = posixpath.join(self._root, name)
+        if self._zip is None:
+            return _read_file(self.path / name)
+        try:
+            _check_size(self._zip.getinfo(name).file_size, f"{self.path}/{name}")
+            return self._zip.read(name)
+        except (KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+            raise UserError(
+                f"{self.path} is incomplete or damaged ({error}). Delete it, and fetch it again."
+            ) from error
+
+    def _where(self, name: str) -> str:
+        return str(self.path / self._root / name)
+
+
+def _read_file(path: Path) -> bytes:
+    try:
+        _check_size(path.stat().st_size, str(path))
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"The task file {path} cannot be read: {error.strerror}. Check its path.") from error
+
+
+def _check_size(size: int, what: str) -> None:
+    if size > MAX_BYTES:
+        raise UserError(f"{what} is over the limit of {MAX_BYTES // 2**20} MiB. Use a smaller one.")
+
+
+def _download(url: str, progress: Progress) -> Path:
+    import requests
+
+    path = home() / "downloads" / f"eval-bundle-{fingerprint(url)}.zip"
+    if path.exists():
+        return path
+    try:
+        with atomic_path(path) as temporary, requests.get(url, stream=True, timeout=(5, 30)) as response:
+            response.raise_for_status()
+            _check_size(size := int(response.headers.get("Content-Length", 0)), url)
+            with temporary.open("wb") as file:
+                for chunk in response.iter_content(2**18):
+                    file.write(chunk)
+                    _check_size(file.tell(), url)
+                    progress("download CORE bundle (kB)", file.tell() // 1000, max(size, file.tell()) // 1000)
+            if not zipfile.is_zipfile(temporary):
+                raise OSError("what came is not a whole zip")
+    except OSError as error:
+        cause = "no connection" if isinstance(error, requests.ConnectionError) else error
+        raise BundleUnavailable(
+            f"The CORE bundle cannot be fetched from {url} ({cause}). Check the network, or give --eval-bundle a copy."
+        ) from error
+    return path
