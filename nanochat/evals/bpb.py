@@ -36,8 +36,10 @@ def bits_per_byte(
         batch = np.pad(batch, ((0, batch_rows - len(batch)), (0, 0)), constant_values=tokenizer.bos)
         inputs, targets = inputs_and_targets(host_rows(batch, model.device), model.device)
         sizes = token_bytes[targets]
-        nats.append((model.token_losses(model(inputs), targets) * (sizes > 0)).sum())
+        nats.append(
+            (model.token_losses(model(inputs), targets) * (sizes > 0)).sum(dim=1)
+        )  # by row, so that batching cannot matter
         byte_counts.append(sizes.sum())
         on_batch(min(start + batch_rows, len(rows)), len(rows))
     total_bytes = int(torch.stack(byte_counts).sum())
-    return math.fsum(torch.stack(nats).tolist()) / (math.log(2) * total_bytes) if total_bytes else math.nan
+    return math.fsum(torch.cat(nats).tolist()) / (math.log(2) * total_bytes) if total_bytes else math.nan
