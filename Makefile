@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: install demo ui lint test test-all
+.PHONY: install demo ui lint test test-all test-gpu
 
 install: .venv/installed
 
@@ -35,3 +35,8 @@ test: lint .venv/sky/installed
 
 test-all: test
 	"$(BIN)/pytest" -m slow
+
+# On a machine with its own torch, `make test-gpu GPU_PYTHON=python3` installs nothing.
+GPU_PYTHON ?= $(BIN)/python
+test-gpu: $(if $(filter command line,$(origin GPU_PYTHON)),,install)
+	bash tests/gpu/report.sh "$(GPU_PYTHON)" gpu-report.txt

@@ -17,7 +17,8 @@ from nanochat.runtime import choose_runtime
 from nanochat.stop import Stop
 from nanochat.tokenizer import Tokenizer
 from nanochat.train.saver import Saver
-from nanochat.train.state import new_state
+from nanochat.train.setup import new_state
+from nanochat.train.shelf import Shelf
 
 
 def resident_gb() -> float:
@@ -26,7 +27,7 @@ def resident_gb() -> float:
 
 def main(location: str) -> None:
     execution, stop = Execution(dtype="bfloat16", compile=False), Stop()
-    state = new_state(Experiment(), make_plan(Experiment()), choose_runtime(execution, 0))
+    state, _ = new_state(Experiment(), make_plan(Experiment()), choose_runtime(execution, 0))
     for tensor in state.optimizer.tensors().values():
         tensor.normal_()
     run = Run(open_store(location, for_writing=True), f"benchmark-{uuid.uuid4().hex}")
@@ -39,7 +40,8 @@ def main(location: str) -> None:
             time.sleep(0.02)
 
     threading.Thread(target=sample_memory, daemon=True).start()
-    saver = Saver(attempt, state, Tokenizer([bytes([byte]) for byte in range(256)]), {}, execution)
+    tokenizer = Tokenizer([bytes([byte]) for byte in range(256)])
+    saver = Saver(state, Shelf(attempt, state.tensors(), tokenizer, {}, execution))
     with stop.on_signals():
         for in_flight in (False, True) * 3:
             state.step += 1

@@ -11,6 +11,9 @@ python="$HOME/nanochat-venv/bin/python"
 flags=(--preset "$PRESET" --store "$STORE" --max-stalled-attempts 5)
 [[ -z $RUN_NAME ]] || flags+=("--run-name=$RUN_NAME")
 [[ -n $MLFLOW_TRACKING_URI ]] || flags+=(--tracking 0)
+if ((${SKYPILOT_NUM_NODES:-1} > 1)); then
+  flags+=(--nnodes "$SKYPILOT_NUM_NODES" --node-rank "$SKYPILOT_NODE_RANK" --master-addr "${SKYPILOT_NODE_IPS%%$'\n'*}")
+fi
 # xargs honours quotes and expands nothing, so SETTINGS stays text.
 words=$(xargs -r printf '%s\n' <<<"$SETTINGS") || fail "SETTINGS has an unmatched quote."
 [[ -z $words ]] || mapfile -t -O "${#flags[@]}" flags <<<"$words"

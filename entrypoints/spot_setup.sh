@@ -11,13 +11,24 @@ if [[ $needs_gpu ]]; then  # before downloading gigabytes of CUDA
   driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader) ||
     fail "nvidia-smi finds no GPU. Launch on a machine with one, or add --device cpu to SETTINGS."
   driver=${driver%%$'\n'*}
-  printf '580.65\n%s\n' "$driver" | sort --version-sort --check=quiet ||
-    fail "the NVIDIA driver is $driver, and torch needs 580.65 or newer. Choose a CUDA 13 image with --image-id, or another cloud with --infra."
+  at_least() { printf '%s\n%s\n' "$1" "$driver" | sort --version-sort --check=quiet; }
+  at_least 525.60 ||
+    fail "the NVIDIA driver is $driver, and torch needs 525.60 or newer. Choose another image with --image-id."
+  if ! at_least 580.65; then
+    echo "Driver $driver is too old for PyPI's CUDA 13 torch, so the same version comes built for CUDA 12.6."
+    export UV_TORCH_BACKEND=cu126
+  fi
 fi
 
 command -v uv >/dev/null || python3 -m pip install --quiet --user uv
 uv venv --quiet --allow-existing --python 3.11 "$venv"
 uv pip install --quiet --python "$venv/bin/python" --only-binary :all: --requirements pyproject.toml
+
+if [[ $needs_gpu && -n ${FLASH_ATTN_3:-} ]]; then  # a prebuilt wheel or nothing: building takes half an hour
+  timeout 3m uv pip install --quiet --python "$venv/bin/python" --only-binary :all: --no-deps \
+    --default-index "https://download.pytorch.org/whl/${UV_TORCH_BACKEND:-cu130}" "$FLASH_ATTN_3" ||
+    echo "No prebuilt $FLASH_ATTN_3 could be installed; carrying on with torch's own kernels."
+fi
 
 if [[ $needs_gpu ]]; then
   "$venv/bin/python" -c 'import torch; torch.ones(1, device="cuda").item(); print(torch.cuda.get_device_name())' ||

@@ -25,15 +25,13 @@ class Superseded(RunFailed):
     """A newer attempt has taken the run over."""
 
 
-class Attempt:
-    def __init__(self, run: Run, stop: Stop, info: dict[str, Any], kind: str = ATTEMPTS) -> None:
-        """Of the attempts at training, only the latest may write. Evaluations can run beside anything."""
-        self.run, self.stop, self._info, self._kind = run, stop, storable(info), kind
-        self.number = run.claim_attempt(kind, **info)
-        self.journal = Journal(run.store, run.attempt_folder(self.number, kind))
-        self.superseded = False
-        self._before = run.history()
-        self._earlier = [log for log in getattr(self._before, kind) if log.number < self.number]
+class Participant:
+    """What the loop needs of an attempt. A rank other than the leader has only this, and its journal goes nowhere."""
+
+    def __init__(self, stop: Stop, before: History, log: AttemptLog, journal: Journal, kind: str = ATTEMPTS) -> None:
+        self.stop, self.journal, self.number, self._info, self._kind = stop, journal, log.number, log.info, kind
+        self._before = before
+        self._earlier = [each for each in getattr(before, kind) if each.number < log.number]
 
     def history(self) -> History:
         """The run up to this moment, from memory."""
@@ -41,6 +39,15 @@ class Attempt:
         return (
             replace(self._before, attempts=logs) if self._kind == ATTEMPTS else replace(self._before, evaluations=logs)
         )
+
+
+class Attempt(Participant):
+    def __init__(self, run: Run, stop: Stop, info: dict[str, Any], kind: str = ATTEMPTS) -> None:
+        """Of the attempts at training, only the latest may write. Evaluations can run beside anything."""
+        number = run.claim_attempt(kind, **info)
+        journal = Journal(run.store, run.attempt_folder(number, kind))
+        super().__init__(stop, run.history(), AttemptLog(number, storable(info), []), journal, kind)
+        self.run, self.superseded = run, False
 
     def flush(self) -> None:
         """Store the journal, and raise Superseded if this attempt is no longer the run's writer."""

@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from nanochat.config import home
+from nanochat.runtime import Runtime
 from nanochat.storage import LocalStore, Store, fingerprint
 
 log = logging.getLogger(__name__)
 
 
 class CompileCache:
-    def __init__(self, shared: Store | None, *shaped_by: Any) -> None:
+    def __init__(self, shared: Store | None, runtime: Runtime, model: dict[str, Any]) -> None:
         """One folder for each kind of machine and shape of run. Inductor's own keys tell edits to the code apart."""
         self._shared, self._local = shared, LocalStore(home())
-        self._folder = f"compiled/{fingerprint(platform.python_version_tuple()[:2], shaped_by)}"
+        machine = [runtime.describe()[key] for key in ("hardware", "torch", "dtype", "processes")]
+        self._folder = f"compiled/{fingerprint(platform.python_version_tuple()[:2], machine, model)}"
         self._already_shared: set[str] = set()
 
     def activate(self) -> None:

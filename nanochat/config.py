@@ -13,6 +13,7 @@ from nanochat.errors import UserError
 AUTO = -1  # derive the value
 NEVER = -1  # for an "every"
 MIN_VOCAB_SIZE = 256 + 9  # the bytes and the special tokens
+ATTENTION_KERNELS = ("fa3", "fa2", "torch-flash", "cudnn", "sdpa")
 
 _LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
 
@@ -28,6 +29,10 @@ def user_path(text: str) -> Path:
         return Path(text).expanduser().absolute()
     except RuntimeError as error:
         raise UserError(f"{text} starts with the home of an unknown user. Give the full path.") from error
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def flag(name: str) -> str:
@@ -114,9 +119,21 @@ class Execution:
     )
 
     device: str = setting("auto", "auto is CUDA, then MPS, then CPU", choices=("auto", "cuda", "mps", "cpu"))
-    dtype: str = setting("auto", "auto is bfloat16 where the hardware has it", choices=("auto", "bfloat16", "float32"))
+    dtype: str = setting(
+        "auto", "auto is bfloat16 where the hardware has it", choices=("auto", "bfloat16", "float16", "float32")
+    )
     compile: bool | None = setting(None, "torch.compile; by default on when the run is long enough to repay it")
-    device_batch_size: int = setting(32, "most rows in one forward pass", at_least=1)
+    device_batch_size: int = setting(
+        32, "most rows in one pass, or auto; halved if memory runs out", at_least=1, also=AUTO
+    )
+    attention: str = setting("auto", "auto checks and times each kernel", choices=("auto", *ATTENTION_KERNELS))
+    fp8: bool | None = setting(False, "FP8 for the large linear maps; auto keeps it only if steps measure faster")
+    cuda_graphs: bool = setting(False, "replay each pass as a CUDA graph, for runs bound by kernel launches")
+
+    nproc: int = setting(AUTO, "processes on this machine; auto is one for each GPU", at_least=1, at_most=64, also=AUTO)
+    nnodes: int = setting(1, "machines, each running this same command", at_least=1)
+    node_rank: int = setting(0, "which of them this is, from 0", at_least=0)
+    master_addr: str | None = setting(None, "HOST or HOST:PORT of the first machine")
 
     eval_every: int = every(250, "val_bpb passes")
     core_metric_every: int = every(2500, "CORE evaluations")
@@ -143,3 +160,7 @@ class Execution:
 
     def __post_init__(self) -> None:
         check_rules(self)
+        if self.node_rank >= self.nnodes or (self.nnodes > 1 and not self.master_addr):
+            raise UserError("Several machines need --nnodes, a --node-rank below it, and --master-addr.")
+        if self.master_addr and not re.fullmatch(r"[\w.-]+(:\d{1,5})?", self.master_addr):
+            raise UserError(f"--master-addr is {self.master_addr!r}; it must be HOST or HOST:PORT.")

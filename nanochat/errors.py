@@ -13,6 +13,28 @@ class RunFailed(Exception):
     """A failure whose message says enough without a traceback."""
 
 
+class RankLost(RunFailed):
+    """Another of the run's processes has gone."""
+
+
+class Diverged(RunFailed):
+    """A loss, weight or score that is not finite."""
+
+    @classmethod
+    def at(cls, what: str, step: int) -> "Diverged":
+        return cls(
+            f"{what} is not finite at step {step}, so the run has failed. Its last good checkpoint, if it made one, "
+            "is kept. Lower the learning rates or review your change to the model, and start under a new name."
+        )
+
+
+class Exit(Exception):
+    """The command has said all there is to say, and ends with this code."""
+
+    def __init__(self, code: int, result: object = None) -> None:
+        self.code, self.result = code, result
+
+
 class StoreUnavailable(OSError):
     """Trouble with a store that may well pass."""
 

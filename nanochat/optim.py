@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from typing import Any
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from nanochat.config import Experiment
 from nanochat.errors import UserError
-from nanochat.model.gpt import GPT
+from nanochat.model.gpt import GPT, round_up
 from nanochat.plan import Rates
+from nanochat.ranks import Ranks
 
 POLAR_EXPRESS = (
     (8.156554524902461, -22.48329292557795, 15.878769915207462),
@@ -22,6 +24,12 @@ POLAR_EXPRESS = (
     (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
 )
 NORMUON_BETA = 0.9
+
+Lap = Callable[[str], None]  # told the name of each part of a step as it ends
+
+
+def no_lap(part: str) -> None:
+    """Only `bench` times the parts."""
 
 
 @dataclass(frozen=True)
@@ -94,29 +102,41 @@ def _norm(x: Tensor) -> Tensor:
 
 
 class Group:
-    """Parameters that one call updates. Several are kept as slices of one stack, which saves launches."""
+    """Parameters that one call updates, kept with their gradients as slices of one stack.
 
-    def __init__(self, parameters: dict[str, torch.nn.Parameter], rule: AdamW | None) -> None:
-        self.parameters, self.rule = parameters, rule
-        self.weights = torch.stack([parameter.detach() for parameter in parameters.values()])
-        for parameter, weight in zip(parameters.values(), self.weights, strict=True):
-            parameter.data = weight
+    The stack's units are matrices for Muon and single values for AdamW. Each rank updates an equal share of them,
+    padded with zeros, and holds buffers for that share alone.
+    """
+
+    def __init__(self, parameters: dict[str, torch.nn.Parameter], rule: AdamW | None, ranks: Ranks) -> None:
+        first = next(iter(parameters.values()))
+        self.names, self.rule, self._shape = list(parameters), rule, first.shape
+        units, unit_shape = (len(parameters) * first.numel(), ()) if rule else (len(parameters), first.shape)
+        self.weights = first.new_zeros(round_up(units, ranks.size), *unit_shape)
+        self.grads = torch.zeros_like(self.weights)
+        weights, grads = self.by_name(self.weights), self.by_name(self.grads)
+        for name, parameter in parameters.items():
+            parameter.data, parameter.grad = weights[name].copy_(parameter.data), grads[name]
+
+        self.own = ranks.share_of(len(self.weights))
+        shard = self.weights[self.own]
         if rule:
-            self.buffers = {"mean": torch.zeros_like(self.weights), "square": torch.zeros_like(self.weights)}
+            self.buffers = {"mean": torch.zeros_like(shard), "square": torch.zeros_like(shard)}
         else:
-            count, rows, columns = self.weights.shape
-            variance = self.weights.new_zeros((count, rows, 1) if rows >= columns else (count, 1, columns))
-            self.buffers = {"momentum": torch.zeros_like(self.weights), "variance": variance}
+            count, rows, columns = shard.shape
+            variance = shard.new_zeros((count, rows, 1) if rows >= columns else (count, 1, columns))
+            self.buffers = {"momentum": torch.zeros_like(shard), "variance": variance}
 
-    def take_gradients(self) -> Tensor:
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters.values()]
-        for parameter in self.parameters.values():
-            parameter.grad = None
-        return torch.stack(grads) if len(grads) > 1 else grads[0][None]
+    def by_name(self, stack: Tensor) -> dict[str, Tensor]:
+        """Each parameter's view of a whole stack."""
+        if self.rule:
+            stack = stack[: len(self.names) * self._shape.numel()].view(len(self.names), *self._shape)
+        return {name: stack[index] for index, name in enumerate(self.names)}
 
 
 class Optimizer:
-    def __init__(self, model: GPT, experiment: Experiment, batch_lr_scale: float) -> None:
+    def __init__(self, model: GPT, experiment: Experiment, batch_lr_scale: float, ranks: Ranks = Ranks()) -> None:
+        self.ranks = ranks
         self.matrix_lr = experiment.matrix_lr * batch_lr_scale
         self.muon_dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float32
         self.adamw_update, self.muon_update = adamw_update, muon_update
@@ -128,24 +148,32 @@ class Optimizer:
                 raise UserError(f"No optimizer rule covers the parameter {name}. Add one to adamw_rules in optim.py.")
             too_large_to_stack = rule is not None and parameter.ndim > 1
             grouped[rule, parameter.shape, name if too_large_to_stack else None][name] = parameter
-        self.groups = [Group(parameters, key[0]) for key, parameters in grouped.items()]
+        self.groups = [Group(parameters, key[0], self.ranks) for key, parameters in grouped.items()]
 
     def compile(self) -> None:
         self.adamw_update = torch.compile(adamw_update, dynamic=False, fullgraph=True)
         self.muon_update = torch.compile(muon_update, dynamic=False, fullgraph=True)
 
     @torch.no_grad()
-    def step(self, step: int, rates: Rates) -> None:
-        """Update the weights and clear their gradients. `step` counts from 0."""
-        for group in self.groups:
+    def step(self, step: int, rates: Rates, lap: Lap = no_lap) -> None:
+        """Sum the gradients over the ranks, update this rank's share, and pass it on. `step` counts from 0."""
+        sums = [self.ranks.start_sum_into_shard(group.grads) for group in self.groups]
+        joins = []
+        for group, (grad, summed) in zip(self.groups, sums, strict=True):
+            summed()
+            lap("communication")
             # Settings travel as a tensor, so that a new rate compiles nothing.
-            settings = torch.tensor(self._settings(group, step, rates), pin_memory=group.weights.is_cuda)
-            settings = settings.to(group.weights.device, non_blocking=group.weights.is_cuda)
-            arguments = (group.weights, group.take_gradients())
+            settings = torch.tensor(self._settings(group, step, rates), pin_memory=grad.is_cuda)
+            settings, weights = settings.to(grad.device, non_blocking=grad.is_cuda), group.weights[group.own]
             if group.rule:
-                self.adamw_update(*arguments, **group.buffers, settings=settings)
+                self.adamw_update(weights, grad, **group.buffers, settings=settings)
             else:
-                self.muon_update(*arguments, **group.buffers, settings=settings, dtype=self.muon_dtype)
+                self.muon_update(weights, grad, **group.buffers, settings=settings, dtype=self.muon_dtype)
+            lap("optimizer")
+            joins.append(self.ranks.start_joining_shards(group.weights, weights))
+        for joined in joins:
+            joined()
+        lap("communication")
 
     def _settings(self, group: Group, step: int, rates: Rates) -> list[float]:
         if rule := group.rule:
@@ -156,10 +184,20 @@ class Optimizer:
         return [lr * rates.lr_multiplier, rates.muon_momentum, rates.muon_weight_decay]
 
     def tensors(self) -> dict[str, Tensor]:
-        """Every buffer, whole, as `PARAMETER.BUFFER`. These are views: copy into them to restore."""
-        return {
-            f"{name}.{buffer}": stack[index]
-            for group in self.groups
-            for buffer, stack in group.buffers.items()
-            for index, name in enumerate(group.parameters)
-        }
+        """Every buffer, whole, as `PARAMETER.BUFFER`. All ranks must call this together."""
+        tensors: dict[str, Tensor] = {}
+        for group in self.groups:
+            for buffer, shard in group.buffers.items():
+                whole = shard if self.ranks.size == 1 else shard.new_empty(len(group.weights), *shard.shape[1:])
+                self.ranks.start_joining_shards(whole, shard)()
+                tensors |= {f"{name}.{buffer}": view for name, view in group.by_name(whole).items()}
+        return tensors
+
+    def load(self, tensors: dict[str, Tensor]) -> None:
+        """Keep this rank's share of whole buffers."""
+        for group in self.groups:
+            for buffer, shard in group.buffers.items():
+                whole = shard.new_zeros(len(group.weights), *shard.shape[1:])
+                for name, view in group.by_name(whole).items():
+                    view.copy_(tensors[f"{name}.{buffer}"])
+                shard.copy_(whole[group.own])

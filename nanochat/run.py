@@ -10,10 +10,11 @@ from typing import Any
 
 from nanochat.errors import UserError, require_format
 from nanochat.journal import Event, parse_events, storable
-from nanochat.storage import Store, json_bytes
+from nanochat.storage import Store, json_bytes, patiently
 
 RUNS, MODELS = "runs", "models"  # a store's folders: runs trained here, and other models that were evaluated
 ATTEMPTS, EVALUATIONS = "attempts", "evaluations"  # a run's folders of journals
+PATIENCE_S = 20
 FORMAT = 1  # of run.json, attempt.json and the journal's events
 
 
@@ -71,15 +72,14 @@ class Run:
     def create(self, **settings: Any) -> bool:
         """Record a new run's settings. False if the run exists already."""
         record = {"format": FORMAT, "name": self.name, "id": uuid.uuid4().hex, "created": time.time(), **settings}
-        return self.store.create(f"{self.folder}/run.json", json_bytes(record))
+        return self._create(f"{self.folder}/run.json", json_bytes(record))
 
     def claim_attempt(self, kind: str = ATTEMPTS, /, **info: Any) -> int:
         """Take the next attempt number, which no other process can then get."""
         claim = json_bytes({"format": FORMAT, "id": uuid.uuid4().hex, **storable(info)})
-        number = 1 + max(
-            (int(name) for name in self.store.folders(f"{self.folder}/{kind}") if name.isdigit()), default=0
-        )
-        while not self.store.create(f"{self.attempt_folder(number, kind)}/attempt.json", claim):
+        taken = patiently(lambda: self.store.folders(f"{self.folder}/{kind}"), PATIENCE_S)
+        number = 1 + max((int(name) for name in taken if name.isdigit()), default=0)
+        while not self._create(f"{self.attempt_folder(number, kind)}/attempt.json", claim):
             number += 1
         return number
 
@@ -95,6 +95,12 @@ class Run:
 
     def read(self) -> History | None:
         """The run as it stands, or None if there is none. Reading again fetches only what has grown."""
+        return patiently(self._read, PATIENCE_S)
+
+    def _create(self, key: str, data: bytes) -> bool:
+        return patiently(lambda: self.store.create(key, data), PATIENCE_S)
+
+    def _read(self) -> History | None:
         try:
             record = self._read_json(f"{self.folder}/run.json")
         except FileNotFoundError:

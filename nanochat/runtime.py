@@ -1,6 +1,7 @@
 """Chooses how to compute on this machine, and says why."""
 
 import ctypes
+import logging
 import os
 import platform
 import resource
@@ -15,6 +16,7 @@ import torch
 
 from nanochat.config import Execution
 from nanochat.errors import UserError
+from nanochat.ranks import Ranks
 
 # Dense bf16 TFLOP/s. The first entry whose words are all in the card's name applies.
 PEAK_TFLOPS = {
@@ -35,37 +37,68 @@ PEAK_TFLOPS = {
 COMPILE_FROM_FLOPS = {"cuda": 1e16, "cpu": 2e13}
 
 
+log = logging.getLogger(__name__)
+
+
 @dataclass(frozen=True)
 class Runtime:
+    """What can be settled without the model. `train.setup` settles the rest by measuring."""
+
     device: torch.device
     dtype: torch.dtype
-    attention: str
     compile: bool
+    fp8: bool | None  # None: measure
+    cuda_graphs: bool
+    attention: str
+    device_batch_size: int
+    ranks: Ranks
     reasons: dict[str, str]
 
     def describe(self) -> dict[str, Any]:
+        peak = peak_flops(hardware_name(self.device)) if self.device.type == "cuda" else None
         return {
             "device": self.device.type,
             "hardware": hardware_name(self.device),
+            "processes": self.ranks.size,
             "dtype": str(self.dtype).removeprefix("torch."),
-            "attention": self.attention,
             "compile": self.compile,
+            "fp8": self.fp8,
+            "cuda_graphs": self.cuda_graphs,
             "torch": str(torch.__version__),
             "threads": torch.get_num_threads(),
-            "peak_flops": peak_flops(hardware_name(self.device)) if self.device.type == "cuda" else None,
-            "reasons": self.reasons,
+            "peak_flops": peak and peak * self.ranks.size,
+            "reasons": dict(self.reasons),
         }
 
 
-def choose_runtime(execution: Execution, flops: float) -> Runtime:
+def choose_runtime(execution: Execution, flops: float, ranks: Ranks = Ranks()) -> Runtime:
     """`flops` is the whole run's, not what is left of it, so that a resume makes the same choices."""
-    reasons = {}
+    reasons, fp8 = {}, execution.fp8
     device, reasons["device"] = _choose_device(execution.device)
+    if device.type == "mps" and ranks.size > 1:
+        raise UserError("MPS takes only one process. Leave out --nproc, or pass --device cpu.")
+    if execution.cuda_graphs and device.type != "cuda":
+        raise UserError("--cuda-graphs needs a CUDA GPU. Leave it out.")
     dtype, reasons["dtype"] = _choose_dtype(execution.dtype, device)
     compiled, reasons["compile"] = _choose_compile(execution.compile, device, flops)
-    flash = device.type == "cuda" and dtype != torch.float32 and _has_bfloat16(device)
-    reasons["attention"] = "windowed flash kernel" if flash else "flash needs 16 bits on an Ampere or newer GPU"
-    return Runtime(device, dtype, "torch-flash" if flash else "sdpa", compiled, reasons)
+    if fp8 is not False:
+        reasons["fp8"] = "as asked"
+        if obstacle := fp8_obstacle(device, dtype):
+            log.warning("FP8 is off, and the run goes on in %s: %s.", str(dtype).removeprefix("torch."), obstacle)
+            fp8, reasons["fp8"] = False, obstacle
+    settings = (execution.cuda_graphs, execution.attention, execution.device_batch_size)
+    return Runtime(device, dtype, compiled, fp8, *settings, ranks, reasons)
+
+
+def fp8_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
+        return "it needs a GPU of compute capability 8.9 or more"
+    return None if dtype == torch.bfloat16 else "it needs --dtype bfloat16"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        getattr(torch, device.type).synchronize()
 
 
 def configure_torch(runtime: Runtime) -> None:
@@ -109,6 +142,8 @@ def _choose_dtype(wanted: str, device: torch.device) -> tuple[torch.dtype, str]:
         return getattr(torch, wanted), "as asked"
     if _has_bfloat16(device):
         return torch.bfloat16, "the hardware has it"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0):
+        return torch.float16, "no bfloat16 on this card, so the loss is scaled"
     return torch.float32, "no fast bfloat16 here"
 
 
@@ -119,7 +154,7 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 
 def _choose_compile(wanted: bool | None, device: torch.device, flops: float) -> tuple[bool, str]:
-    obstacle = _compile_obstacle(device)
+    obstacle = compile_obstacle(device)
     if wanted and obstacle:
         raise UserError(f"--compile cannot work: {obstacle}. Mend that, or pass --compile 0.")
     if wanted is not None:
@@ -131,7 +166,7 @@ def _choose_compile(wanted: bool | None, device: torch.device, flops: float) -> 
     return True, "the run is long enough to repay it"
 
 
-def _compile_obstacle(device: torch.device) -> str | None:
+def compile_obstacle(device: torch.device) -> str | None:
     if device.type == "mps":
         return "it is not supported on MPS"
     variable, names = ("CC", ["gcc", "clang"]) if device.type == "cuda" else ("CXX", ["g++"])

@@ -20,6 +20,7 @@ envs:
   RUN_NAME: ""             # empty: derived from settings and code
   STORE: s3                # your own private bucket; or s3://BUCKET/PREFIX
   MLFLOW_TRACKING_URI: ""  # empty: bring the run home with `nanochat sync --store s3`
+  FLASH_ATTN_3: flash-attn-3  # a prebuilt wheel to try; empty for none
   TIME_LIMIT: 2h           # for each attempt
 
 setup: timeout 20m bash entrypoints/spot_setup.sh

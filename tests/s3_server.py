@@ -21,7 +21,7 @@ def moto_server():
 
 
 class Gateway(contextlib.ExitStack):
-    """`fault(method, path)` returns None, a status, "hang up", "lose reply", or seconds to stall."""
+    """`fault(method, path)` returns None, a status, "hang up", "lose reply", "cut short", or seconds to stall."""
 
     def __init__(self, upstream):
         super().__init__()
@@ -77,7 +77,8 @@ class Gateway(contextlib.ExitStack):
                     raise ConnectionError(fault)
                 own = ("connection", "transfer-encoding", "date", "server")
                 headers = {name.title(): value for name, value in response.getheaders() if name.lower() not in own}
-                self.reply(response.status, content, headers)
+                self.close_connection = fault == "cut short"
+                self.reply(response.status, content[:1] if self.close_connection else content, headers)
 
             do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 

@@ -1,15 +1,20 @@
 """The attention kernels and the cache. The CUDA call is checked for its arguments; the kernel itself needs a GPU."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend
 
 from models import lively_model
 from nanochat.generate import greedy
-from nanochat.model.attention import sdpa, torch_flash
+from nanochat.model import attention
+from nanochat.model.attention import flash_package, sdpa, torch_flash
 from nanochat.model.cache import KVCache
 from nanochat.model.gpt import GPT, ModelConfig
+from nanochat.model.kernel_choice import by_layer
 
 
 def by_definition(q, k, v, left, right=0):
@@ -64,18 +69,49 @@ def test_kernels_match_the_definition(flash_on_cpu, kernel, kv_heads, length, wi
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, direction) for y in (actual, expected)))
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_d12_with_the_cuda_call_runs_on_the_meta_device(compiled):
+def as_flash_attn(q, k, v, causal=False, window_size=(-1, -1)):
+    """What the flash-attn packages document of their function."""
+    return by_definition(q, k, v, window_size[0], 0 if causal else window_size[1])
+
+
+@pytest.mark.parametrize("window", [5, 22, 23, 128])
+def test_the_call_to_flash_attn(window):
+    q, k, v = torch.randn(2, 24, 4, 8), torch.randn(2, 24, 2, 8), torch.randn(2, 24, 2, 8)
+    torch.testing.assert_close(flash_package(as_flash_attn, q, k, v, window), by_definition(q, k, v, window))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fp8", "backend"),
+    [
+        pytest.param(torch_flash, False, None, id="uncompiled"),
+        pytest.param(torch_flash, False, "aot_eager", id="torch-flash"),
+        pytest.param(sdpa, False, "aot_eager", id="sdpa", marks=pytest.mark.slow),
+        pytest.param(
+            partial(by_layer, torch_flash, sdpa, 2048), False, "aot_eager", id="mixed", marks=pytest.mark.slow
+        ),
+        pytest.param(torch_flash, True, "aot_eager", id="fp8", marks=pytest.mark.slow),
+    ],
+)
+def test_d12_runs_and_traces_whole_on_the_meta_device(kernel, fp8, backend):
+    torch.compiler.reset()
     with torch.device("meta"):
         model = GPT(ModelConfig(12, 768, 6, 6, 2048, 32768, "SSSL"))
         tokens = torch.zeros(32, 2048, dtype=torch.long)
-    model.place(torch.device("meta"), torch.bfloat16, torch_flash)
+    model.place(torch.device("meta"), torch.bfloat16, kernel).use_fp8(fp8)
 
     def loss(tokens):
         return model.summed_loss(model(tokens), tokens)
 
-    (torch.compile(loss, fullgraph=True, backend="aot_eager") if compiled else loss)(tokens).backward()
+    (torch.compile(loss, fullgraph=True, backend=backend) if backend else loss)(tokens).backward()
     assert all(parameter.grad.shape == parameter.shape for parameter in model.parameters())
+
+
+def test_the_cudnn_wrapper_has_no_graph_break():
+    """Only as far as capture: the backend itself is chosen on a GPU."""
+    q = torch.empty(2, 256, 6, 128, dtype=torch.bfloat16)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "SDPBackend", SimpleNamespace(CUDNN_ATTENTION=SDPBackend.MATH))
+        assert torch.compile(attention.cudnn, fullgraph=True, backend="aot_eager")(q, q, q, 256).shape == q.shape
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import ROOT, after_each_step, flags
+from helpers import ROOT, flags
 from nanochat.cli.flags import read_settings
 from nanochat.cli.main import build_parser
 from nanochat.config import Execution, Experiment
@@ -90,15 +90,6 @@ def test_a_dry_run_projects_the_full_run(cli):
 
 def test_a_horizon_that_the_user_gives_replaces_the_presets(cli):
     assert cli("plan", "--json", "--preset", "h100_d12", "--target-param-data-ratio", 21).json["num_iterations"] == 4410
-
-
-def test_a_batch_that_does_not_fit_names_the_remedy(cli):
-    def out_of_memory(state):
-        raise torch.OutOfMemoryError
-
-    with after_each_step(out_of_memory):
-        result = cli.train()
-    assert result.code == 1 and "--device-batch-size 1" in result.err
 
 
 def test_runs_and_show_while_training_and_after(cli):

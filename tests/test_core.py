@@ -125,6 +125,21 @@ def test_a_shared_prefix_is_run_once_and_the_head_only_where_scored():
     assert seen == {"tokens": 200 + 4 * 8, "logits": 4 * 9}
 
 
+def test_a_batch_that_does_not_fit_is_split():
+    def small_memory(module, inputs):
+        if len(inputs[0]) > 2:
+            raise torch.OutOfMemoryError
+
+    model = lively_model()
+    model.register_forward_pre_hook(small_memory)
+    assert_scored_plainly(model, [[Candidate([first] * 20, 18)] for first in range(9)])
+
+
+def test_the_order_of_a_users_choices_does_not_matter(tokenizer):
+    rows = [{"query": "q", "choices": choices, "gold": choices.index("a")} for choices in (["a", "a b"], ["a b", "a"])]
+    assert accuracy(lively_model(), tokenizer, read_task(jsonl(rows), "here", "task", -1)) in (0, 1)
+
+
 def test_a_prompt_twenty_times_the_context():
     prompt = random.Random(0).choices(range(300), k=20 * 256)
     assert_scored_plainly(lively_model(), [[Candidate([*prompt, choice, 5, 6], len(prompt)) for choice in (1, 2)]])

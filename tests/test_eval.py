@@ -108,20 +108,37 @@ def test_training_runs_core_after_the_checkpoint_and_resumes_at_its_task(cli, bu
     assert order == [("checkpoint", 4), ("core", 4), ("checkpoint", 6), ("core", 6)]
 
 
+def test_a_store_that_is_away_at_a_core_step_does_not_stop_training(cli, bundle, s3, no_retries):
+    s3.fault = lambda method, path: 503 if "step0000004" in path else None
+    result = cli.train(core_metric_every=4, eval_bundle=bundle)
+    assert "goes on without core" in result.err and result.json["core_result"]["step"] == 6
+
+
+def test_a_copied_checkpoints_row_takes_val_bpb_only_on_its_own_rows(cli, run_eval, home, tracking):
+    trained = cli.train().json
+    shutil.copytree(home / trained["checkpoint"], "copy")
+    for eval_tokens in (32, None):
+        assert run_eval(model="./copy", what="bpb", eval_tokens=eval_tokens, tracking=1).code == 0
+    assert tracking.search_runs(["0"])[0].data.metrics["val_bpb"] == trained["val_bpb"]
+
+
 def test_eval_core_through_mlflow_run_logs_to_the_trained_runs_row(cli, run_eval, bundle, tracking):
     cli.train(tracking=1)
     assert cli.mlflow_run("eval_core", {"model": "tiny", "eval_bundle": bundle, "max_per_task": 10}).exits_with(0)
     wait_for(lambda: len(tracking.search_runs(["0"])) == 1, "the spare row to go")
     full = cli.show()["core_result"]
     run_eval(tracking=1, tasks="schema")  # a quick look
+    Path("mine.jsonl").write_bytes(jsonl(rows_of("schema", 4)))
+    own = run_eval(tasks="mine.jsonl").json["tasks"]["mine"]
     assert cli("sync").code == 0
     (row,) = tracking.search_runs(["0"])
     expected = {"core": full["core"], "core_stderr": full["core_stderr"], "core_max_per_task": 10, "core_tasks": 3}
     assert expected.items() <= row.data.metrics.items() and cli.show()["core"] == full["core"]
     assert row.data.metrics["tasks.schema.centered"] == full["tasks"]["schema"]["centered"]
+    assert row.data.metrics["tasks.mine.accuracy"] == own["accuracy"]
     assert row.info.status == "FINISHED" and logged_steps(tracking, row, "core") == [6]
     tables = [tracking.load_table("0", each.path) for each in tracking.list_artifacts(row.info.run_id, "core")]
-    assert sorted(map(len, tables)) == [1, 3]
+    assert sorted(map(len, tables)) == [1, 1, 3]
 
 
 def test_a_bundle_as_folder_zip_or_url_downloaded_once(cli, run_eval, bundle, tmp_path):

@@ -17,6 +17,7 @@ from nanochat.data.sources import find_source
 from nanochat.model.gpt import GPT, ModelConfig
 from nanochat.optim import Optimizer
 from nanochat.plan import make_plan, rates_at
+from nanochat.train.passes import Passes
 from nanochat.train.state import TrainState
 from nanochat.train.step import train_step
 
@@ -97,11 +98,7 @@ def test_logits_loss_and_gradients(case):
     for position, expected in case["logits_row1_first6"].items():
         assert logits[1, int(position), :6].tolist() == pytest.approx(expected, abs=1e-4)
 
-    class KeepsGradients:
-        def step(self, *arguments):
-            pass
-
-    loss = train_step(TrainState(model, KeepsGradients()), inputs, targets, None, 2)
+    loss = Passes(model, 2).accumulate(inputs, targets, torch.tensor(1 / targets.numel())) / targets.numel()
     assert loss.item() == pytest.approx(case["loss"], rel=2e-4)
     for name, expected in case["parameters"].items():
         norm = joined(parameter.grad for parameter in our_parameters(model, name)).norm().item()
@@ -113,15 +110,13 @@ def test_logits_loss_and_gradients(case):
 def test_eight_optimizer_steps(case, compiled):
     model, experiment = reference_model(case), Experiment()
     before = {name: joined(our_parameters(model, name)) for name in case["parameters"]}
-    state, plan = TrainState(model, Optimizer(model, experiment, 1.0)), make_plan(experiment)
+    state, plan = TrainState(model, Optimizer(model, experiment, 1.0), Passes(model, 1)), make_plan(experiment)
     if compiled:
         torch.compiler.reset()
         model.compile_regions(fullgraph=True)
         state.optimizer.compile()
     with torch._dynamo.config.patch(recompile_limit=64):
-        losses = [
-            train_step(state, *reference_batch(case, t), rates_at(t, experiment, plan), 1).item() for t in range(8)
-        ]
+        losses = [train_step(state, *reference_batch(case, t), rates_at(t, experiment, plan)).item() for t in range(8)]
     assert losses == pytest.approx(case["losses_steps_0_to_7"], rel=1e-3)
     for name, expected in case["parameters"].items():
         moved = (joined(our_parameters(model, name)) - before[name]).norm().item()

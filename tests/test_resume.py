@@ -31,7 +31,7 @@ def unbroken(cli, **settings):
     return cli.train(run_name="unbroken", **settings).json
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_stopping_at_each_step_in_turn_changes_nothing(cli, dtype):
     expected = unbroken(cli, dtype=dtype)
     assert expected["attempts"][0]["runtime"]["accumulation"] == 2

@@ -71,6 +71,15 @@ def test_a_passing_fault_is_told_from_a_lasting_one(cli, s3, no_retries):
             assert isinstance(raised.value, StoreUnavailable) == passing
 
 
+def test_a_download_that_keeps_breaking_is_a_passing_fault(cli, s3, tmp_path):
+    store = open_store(cli.settings["store"])
+    store.write("key", b"0123456789")
+    s3.fault = lambda method, path: "cut short" if method == "GET" else None
+    with pytest.raises(StoreUnavailable):
+        store.download("key", tmp_path / "file")
+    assert not list(tmp_path.glob("*file*"))
+
+
 @pytest.mark.parametrize("fault", [403, "hang up"])
 def test_a_store_that_takes_no_write_is_refused_before_any_work(cli, s3, home, fault, no_retries, monkeypatch):
     monkeypatch.setattr(stores, "CHECK_PATIENCE_S", 0)

@@ -14,6 +14,7 @@ from helpers import ROOT, flags
 SKY_PYTHON = ROOT / ".venv/sky/bin/python"
 EXPECTED = {
     "h100_spot.yaml": ({"H100"}, 1, {"AWS", "GCP", "Azure", "Nebius"}, "h100_d12"),
+    "8xh100_spot.yaml": ({"H100"}, 8, {"AWS", "GCP", "Azure", "Nebius"}, "h100_d12"),
     "a100_spot.yaml": ({"A100", "A100-80GB"}, 1, {"GCP", "Azure"}, "a100_dryrun"),
 }
 PARSE = """
@@ -92,7 +93,7 @@ def test_bad_job_settings_are_refused_and_stay_text(on_vm, envs, message):
     assert job.exits_with(2) and message in job.output
 
 
-@pytest.mark.parametrize(("smi", "message"), [("echo 535.104.05", "580.65 or newer"), ("exit 9", "finds no GPU")])
+@pytest.mark.parametrize(("smi", "message"), [("echo 470.82.01", "525.60 or newer"), ("exit 9", "finds no GPU")])
 def test_setup_checks_the_driver_before_installing(on_vm, smi, message):
     on_vm.tool("nvidia-smi", smi)
     on_vm.tool("uv", "echo installing; exit 1")
@@ -101,3 +102,18 @@ def test_setup_checks_the_driver_before_installing(on_vm, smi, message):
     on_vm.tool("nvidia-smi", "echo 580.105.08; echo 580.105.08")
     job = on_vm("setup")
     assert job.exits_with(1) and "installing" in job.output
+
+
+@pytest.mark.parametrize(("driver", "build"), [("535.104.05", "cu126"), ("580.105.08", "cu130")])
+def test_setup_matches_the_driver_and_carries_on_without_flash_attn(on_vm, driver, build):
+    on_vm.tool("nvidia-smi", f"echo {driver}")
+    on_vm.tool("uv", 'echo "$@"; case "$*" in *flash-attn-3) exit 1;; esac')
+    on_vm.tool("python", "true")
+    job = on_vm("setup")
+    assert job.exits_with(0) and f"whl/{build}" in job.output and "carrying on" in job.output
+
+
+def test_the_job_spans_the_nodes_that_skypilot_names(on_vm):
+    on_vm.tool("python", 'echo "$@"')
+    job = on_vm("run", SKYPILOT_NUM_NODES="2", SKYPILOT_NODE_RANK="1", SKYPILOT_NODE_IPS="127.0.0.1\n127.0.0.2")
+    assert job.exits_with(0) and job.output.endswith("--nnodes 2 --node-rank 1 --master-addr 127.0.0.1\n")

@@ -26,7 +26,7 @@ from nanochat.data import packing
 from nanochat.run import Run
 from nanochat.tokenizer import Tokenizer
 from nanochat.tracking import feed, summary
-from nanochat.train import evaluations, saver
+from nanochat.train import evaluations, saver, shelf
 
 
 @pytest.fixture
@@ -242,7 +242,7 @@ def test_the_heartbeat_notices_a_takeover_without_any_save(cli, monkeypatch):
 def test_restarts_without_progress_fail_for_good_until_launched_by_hand(cli, monkeypatch):
     def interrupted_at_once():
         with monkeypatch.context() as patch:
-            patch.setattr(saver.Saver, "resume", lambda self: signal.raise_signal(signal.SIGTERM))
+            patch.setattr(shelf.Shelf, "resume", lambda *_: signal.raise_signal(signal.SIGTERM))
             return cli.train(max_stalled_attempts=2)
 
     assert interrupted_at_once().code == 75

@@ -16,6 +16,7 @@ _EXECUTION_FLAGS = (
     "device",
     "dtype",
     "device_batch_size",
+    "attention",
     "eval_bundle",
     "tracking",
     "cloud",

@@ -1,7 +1,6 @@
 """What `eval` does: load and check all that it needs, then measure into the run's journal."""
 
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 from nanochat.attempt import Attempt
@@ -14,7 +13,7 @@ from nanochat.data.prepare import prepare_validation
 from nanochat.data.rows import Rows
 from nanochat.data.sources import find_source
 from nanochat.errors import RunFailed, UserError
-from nanochat.evals.bpb import bits_per_byte
+from nanochat.evals.bpb import bits_per_byte, row_scores
 from nanochat.evals.core.bundle import load_tasks
 from nanochat.evals.core.evaluate import evaluate_core
 from nanochat.evals.samples import sample
@@ -72,10 +71,10 @@ def evaluate(request: Request, execution: Execution, stop: Stop, terminal: Termi
 
         with attempt.running(), terminal.showing_progress(), stop.at_once():
             if rows:
-                batch = min(execution.device_batch_size, len(rows.tokens))
+                batch = min(execution.device_batch_size if execution.device_batch_size > 0 else 8, len(rows.tokens))
                 if runtime.device.type == "cpu":
                     batch = min(batch, max(CPU_BATCH_TOKENS // rows.tokens[:, 1:].shape[1], 1))
-                val_bpb = bits_per_byte(model, tokenizer, rows.tokens, batch, partial(terminal.progress, "val_bpb"))
+                val_bpb = bits_per_byte(row_scores(model, tokenizer, rows.tokens, batch, terminal.progress))
                 record("eval", val_bpb=val_bpb, tokens=rows.tokens[:, 1:].size, val_rows_sha256=rows.sha256)
             if "sample" in measures:
                 record("samples", samples=sample(model, tokenizer))

@@ -7,9 +7,10 @@ import sys
 from collections.abc import Callable, Collection
 from dataclasses import fields
 from decimal import Decimal, InvalidOperation
+from functools import wraps
 from typing import Any, NoReturn, get_args
 
-from nanochat.config import Execution, Experiment, flag
+from nanochat.config import AUTO, Execution, Experiment, flag
 from nanochat.errors import UserError
 from nanochat.presets import PRESETS
 
@@ -66,6 +67,10 @@ def whole_number(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at most 19 digits")
 
 
+def _or_auto(convert: Any) -> Callable[[str], Any]:
+    return wraps(convert)(lambda text: AUTO if text.lower() == "auto" else convert(text))
+
+
 def add_switch(parser: Any, name: str, help: str, convert: Callable[[str], Any] = switch, default: Any = False) -> None:
     parser.add_argument(name, nargs="?", const=True, default=default, type=convert, metavar="0|1", help=help)
 
@@ -81,6 +86,7 @@ def add_fields(parser: Any, settings: type, only: Collection[str] | None = None)
             add_switch(parser, flag(spec.name), help, _switch_or_auto if len(kinds) > 1 else switch, argparse.SUPPRESS)
         else:
             convert, name = {int: (whole_number, "N"), float: (float, "X"), str: (str, "TEXT")}[kinds[0]]
+            convert = _or_auto(convert) if spec.metadata.get("also") == AUTO else convert
             name = "|".join(spec.metadata.get("choices", [name]))
             parser.add_argument(flag(spec.name), type=convert, default=argparse.SUPPRESS, metavar=name, help=help)
 

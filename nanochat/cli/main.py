@@ -12,11 +12,22 @@ from typing import NoReturn
 
 from nanochat import __version__
 from nanochat.cli.flags import Parser
-from nanochat.errors import EXIT_FAILED, EXIT_RESUMABLE, EXIT_USAGE, Interrupted, RunFailed, StoreUnavailable, UserError
+from nanochat.errors import (
+    EXIT_FAILED,
+    EXIT_RESUMABLE,
+    EXIT_USAGE,
+    Diverged,
+    Exit,
+    Interrupted,
+    RankLost,
+    RunFailed,
+    StoreUnavailable,
+    UserError,
+)
 from nanochat.tracking.console import Terminal
 
 # Each names a module here with `add_arguments` and `run`, which imports torch only once it runs.
-COMMANDS = ("plan", "prepare", "train", "runs", "show", "sync", "eval")
+COMMANDS = ("plan", "prepare", "train", "runs", "show", "sync", "eval", "doctor", "bench")
 
 
 def build_parser() -> Parser:
@@ -34,35 +45,47 @@ def build_parser() -> Parser:
 
 def main(argv: list[str] | None = None) -> int:
     """Run a command line and return its exit code."""
+    argv = sys.argv[1:] if argv is None else argv
+    # Of a run's processes, the first speaks, and the first on each machine reports errors that all share.
+    leads, speaks_for_machine = (os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK"))
     started, terminal, log = time.time(), Terminal(), logging.getLogger("nanochat")
     try:
         arguments = build_parser().parse_args(argv)
-        arguments.started, terminal = started, Terminal(to_stderr=arguments.json)
+        arguments.started, arguments.argv, terminal = started, argv, Terminal(to_stderr=arguments.json, quiet=not leads)
         log.addHandler(terminal)
-        log.setLevel(logging.INFO)
+        log.setLevel(logging.INFO if leads else logging.ERROR)
         log.propagate = False
-        with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-            result = arguments.run(arguments, terminal)
-        if arguments.json:
+        try:
+            with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+                code, result = 0, arguments.run(arguments, terminal)
+        except Exit as ending:
+            code, result = ending.code, ending.result
+        if arguments.json and leads and result is not None:
             print(json.dumps(result))
-        return 0
-    except UserError as error:
-        terminal.complain(f"error: {error}")
-        return EXIT_USAGE
-    except StoreUnavailable as error:
-        terminal.complain(f"The store is unavailable ({error}). Once it is back, run the same command to continue.")
-        return EXIT_RESUMABLE
-    except (RunFailed, OSError) as error:
-        terminal.complain(f"error: {error}")
-        return EXIT_FAILED
-    except (Interrupted, KeyboardInterrupt) as error:
-        terminal.complain(f"Interrupted ({str(error) or 'SIGINT'}). Run the same command to continue.", "yellow")
-        return EXIT_RESUMABLE
-    except Exception:
-        terminal.complain(traceback.format_exc(), "")
-        return EXIT_FAILED
+        return code
+    except (Exception, Interrupted, KeyboardInterrupt) as error:
+        code, message = _explain(error)
+        if speaks_for_machine or not isinstance(error, UserError | Interrupted | Diverged | RankLost):
+            terminal.complain(message, "yellow" if code == EXIT_RESUMABLE else "red")
+        return code
     finally:
         log.removeHandler(terminal)
+
+
+def _explain(error: BaseException) -> tuple[int, str]:
+    match error:
+        case UserError():
+            return EXIT_USAGE, f"error: {error}"
+        case Interrupted() | KeyboardInterrupt():
+            return EXIT_RESUMABLE, f"Interrupted ({str(error) or 'SIGINT'}). Run the same command to continue."
+        case StoreUnavailable():
+            return (
+                EXIT_RESUMABLE,
+                f"The store is unavailable ({error}). Once it is back, run the same command to continue.",
+            )
+        case RunFailed() | OSError():
+            return EXIT_FAILED, f"error: {error}"
+    return EXIT_FAILED, "".join(traceback.format_exception(error))
 
 
 def run(argv: list[str] | None = None) -> NoReturn:

@@ -8,19 +8,23 @@ log = logging.getLogger(__name__)
 
 
 class Sharing:
-    def __init__(self) -> None:
-        self._threads: list[threading.Thread] = []
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._threads: dict[str, threading.Thread] = {}
 
     def start(self, what: str, share: Callable[[], None]) -> None:
+        """Each thing is shared only once."""
+
         def try_to_share() -> None:
             try:
                 share()
             except OSError as error:
                 log.warning("The %s did not reach the store, so a new machine will make it again: %s", what, error)
 
-        self._threads.append(threading.Thread(target=try_to_share, daemon=True))
-        self._threads[-1].start()
+        if self._enabled and what not in self._threads:
+            self._threads[what] = threading.Thread(target=try_to_share, daemon=True)
+            self._threads[what].start()
 
     def wait(self) -> None:
-        for thread in self._threads:
+        for thread in self._threads.values():
             thread.join()

@@ -46,7 +46,8 @@ def print_summary(summary: dict[str, Any], store_uri: str, terminal: Terminal) -
     )
     if projection := summary["projection"]:
         terminal.say(
-            f"Dry run: a device batch of {projection['device_batch_size']} fits, and a step takes "
+            f"Dry run: {'' if projection['batch_fits'] else 'the batch asked for DOES NOT FIT; '}"
+            f"a device batch of {projection['device_batch_size']} fits, and a step takes "
             f"{projection['step_s']:.3f} s.\nProjected full run: {projection['full_steps']:,} steps in "
             f"{projection['projected_minutes']:,.1f} minutes, cost {dollars(projection['projected_cost_usd'])}; "
             "set-up and evaluation come on top.",

@@ -11,14 +11,22 @@ from nanochat.errors import Interrupted, StoreUnavailable
 from nanochat.stop import Stop
 from nanochat.tracking.console import Terminal
 
+PARENT_VARIABLE = "NANOCHAT_LAUNCHED"  # set for the children of `--nproc`
+
+
+def stop_with_launcher(stop: Stop) -> None:
+    if PARENT_VARIABLE in os.environ:
+        stop.with_parent("the launcher")
+    elif "MLFLOW_RUN_ID" in os.environ:
+        stop.with_parent("mlflow run")
+
 
 @contextlib.contextmanager
 def stoppable(execution: Execution, terminal: Terminal) -> Iterator[Stop]:
     from nanochat.cloud.notices import watching
 
     stop = Stop()
-    if "MLFLOW_RUN_ID" in os.environ:
-        stop.with_parent("mlflow run")
+    stop_with_launcher(stop)
     with stop.on_signals(), watching(known_cloud(execution.cloud), stop) as preempted:
         try:
             yield stop

@@ -12,7 +12,7 @@ from nanochat.config import home, user_path
 from nanochat.errors import UserError
 from nanochat.evals.core.scorer import Model
 from nanochat.evals.hugging_face import load_hugging_face
-from nanochat.model.attention import KERNELS
+from nanochat.model.kernel_choice import choose_kernel
 from nanochat.redact import redact
 from nanochat.run import MODELS, Run, run_names
 from nanochat.runtime import Runtime
@@ -36,14 +36,14 @@ def load_subject(name: str, store: str | None, runtime: Runtime) -> Subject:
     if name.startswith("hf:"):
         foreign, tokenizer = load_hugging_face(name[3:], runtime.device, runtime.dtype)
         weights = foreign.weights_sha256()
-        return Subject(foreign, tokenizer, weights, {}, _stand_in_run(name, name, weights, 0, store))
+        return Subject(foreign, tokenizer, weights, {}, _stand_in_run(name, name, weights, {}, store))
 
     run, candidates = _locate(name, store)
     for source in candidates:
         try:
             meta, weights = source.meta(), source.files()[checkpoint.MODEL]["sha256"]
             own_tokenizer = source.tokenizer()
-            model = source.model().place(runtime.device, runtime.dtype, KERNELS[runtime.attention])
+            model = source.model()
         except Damaged as error:
             if source is candidates[-1]:
                 raise UserError(
@@ -51,7 +51,9 @@ def load_subject(name: str, store: str | None, runtime: Runtime) -> Subject:
                 ) from error
             log.warning("Passing over the damaged checkpoint %s: %s.", source.uri, error)
         else:
-            run = run or _stand_in_run(source.uri, meta["run"], weights, meta["step"], store)
+            attention = choose_kernel(runtime.attention, model.config, 4, runtime.device, runtime.dtype)
+            model.place(runtime.device, runtime.dtype, attention.kernel)
+            run = run or _stand_in_run(source.uri, meta["run"], weights, meta, store)
             return Subject(model, own_tokenizer, weights, meta, run)
     raise UserError(f"{name} has no checkpoint yet. Train it further.")
 
@@ -93,9 +95,12 @@ def _by_mlflow_id(row_id: str) -> tuple[Run | None, list[Checkpoint]]:
             f"MLflow at {view.uri} has no run {row_id} ({str(error)[:200]}). Check MLFLOW_TRACKING_URI."
         ) from error
     if location := tags.get("execution.store"):
-        run = Run(open_store(location), tags["execution.run_name"])
-        if (history := run.read()) and history.record["id"] == tags.get("nanochat.id"):
-            return _newest_of(run)
+        try:
+            run = Run(open_store(location), tags["execution.run_name"])
+            if (history := run.read()) and history.record["id"] == tags.get("nanochat.id"):
+                return _newest_of(run)
+        except (OSError, UserError) as error:
+            log.warning("The run's store cannot be read: %s", error)
     if "nanochat.checkpoint" not in tags:
         raise UserError(
             f"The MLflow run {row_id} has no checkpoint here: none in its store ({location}), and no artifact. "
@@ -107,9 +112,11 @@ def _by_mlflow_id(row_id: str) -> tuple[Run | None, list[Checkpoint]]:
     return None, [Checkpoint(LocalStore(folder), "checkpoint")]
 
 
-def _stand_in_run(origin: str, label: str, weights_sha256: str, step: int, store: str | None) -> Run:
+def _stand_in_run(origin: str, label: str, weights_sha256: str, meta: dict[str, Any], store: str | None) -> Run:
     """A model that belongs to no run of ours still needs a journal, to resume from and to show in MLflow."""
     name = f"{re.sub('[^A-Za-z0-9._]+', '-', label)[-100:].strip('-._')}-{weights_sha256[:8]}"
     run = Run(open_store(store, for_writing=True), name, MODELS)
-    run.create(experiment={"model": redact(origin)}, plan={"num_iterations": step})
+    run.create(
+        experiment={"model": redact(origin)}, plan={"num_iterations": meta.get("step", 0)}, **meta.get("data", {})
+    )
     return run

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from nanochat.cli.flags import add_settings, read_settings
+from nanochat.cli.processes import hand_over_if_many
 from nanochat.cli.signals import stoppable
 from nanochat.tracking.console import Terminal
 
@@ -12,6 +13,7 @@ add_arguments = add_settings
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
     experiment, execution = read_settings(arguments)
+    hand_over_if_many(arguments.argv, execution)
     with stoppable(execution, terminal) as stop:
         with stop.at_once():
             from nanochat.cli.launch import launch

@@ -16,6 +16,8 @@ from boto3.exceptions import Boto3Error
 from boto3.s3.transfer import TransferConfig
 from botocore import exceptions as errors
 from botocore.config import Config
+from s3transfer.exceptions import RetriesExceededError
+from urllib3.exceptions import HTTPError
 
 from nanochat.errors import StoreUnavailable
 from nanochat.storage import atomic_path
@@ -68,7 +70,7 @@ def as_os_errors(what: str) -> Iterator[None]:
         raise OSError("there are no AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY") from error
     except (errors.ParamValidationError, errors.ProfileNotFound, ValueError) as error:
         raise OSError(f"{what}: {str(error).splitlines()[-1][:200]}") from error
-    except (errors.BotoCoreError, Boto3Error) as error:
+    except (errors.BotoCoreError, Boto3Error, RetriesExceededError, HTTPError) as error:
         raise StoreUnavailable(f"{what}: {error}") from error
 
 

@@ -1,7 +1,6 @@
 """Best-fit packing of documents into rows that each start with BOS."""
 
 import itertools
-import os
 import threading
 from bisect import bisect_left, bisect_right
 from collections import deque
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nanochat.config import usable_cores
 from nanochat.errors import UserError
 from nanochat.tokenizer import Encoder
 
@@ -60,7 +60,7 @@ def tokenize_forever(
         encoded = map(thread.tokenizer.encode_to_array, texts)
         return [Document(np.concatenate([bos, ids[: row_length - 1]]), len(ids) + 1, repeated) for ids in encoded]
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     pool = ThreadPoolExecutor(cores)
     ahead: deque[Future[list[Document]]] = deque()
     try:

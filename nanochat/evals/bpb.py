@@ -1,7 +1,6 @@
 """Bits per byte: a loss that compares across tokenizers."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ import torch
 from nanochat.data.loader import host_rows, inputs_and_targets
 from nanochat.evals.hugging_face import HuggingFaceModel
 from nanochat.model.gpt import GPT
+from nanochat.progress import Progress
 from nanochat.tokenizer import Encoder
 
 INTERIM_TOKENS = 2**22
@@ -21,13 +21,10 @@ def interim_rows(rows: np.ndarray) -> np.ndarray:
 
 
 @torch.no_grad()
-def bits_per_byte(
-    model: GPT | HuggingFaceModel,
-    tokenizer: Encoder,
-    rows: np.ndarray,
-    batch_rows: int,
-    on_batch: Callable[[int, int], None],
-) -> float:
+def row_scores(
+    model: GPT | HuggingFaceModel, tokenizer: Encoder, rows: np.ndarray, batch_rows: int, progress: Progress
+) -> list[tuple[float, int]]:
+    """Nats and bytes for each row, so that no way of dividing the rows can change their sum."""
     token_bytes = torch.from_numpy(tokenizer.token_bytes()).to(model.device)
     nats, byte_counts = [], []
     for start in range(0, len(rows), batch_rows):
@@ -36,10 +33,12 @@ def bits_per_byte(
         batch = np.pad(batch, ((0, batch_rows - len(batch)), (0, 0)), constant_values=tokenizer.bos)
         inputs, targets = inputs_and_targets(host_rows(batch, model.device), model.device)
         sizes = token_bytes[targets]
-        nats.append(
-            (model.token_losses(model(inputs), targets) * (sizes > 0)).sum(dim=1)
-        )  # by row, so that batching cannot matter
-        byte_counts.append(sizes.sum())
-        on_batch(min(start + batch_rows, len(rows)), len(rows))
-    total_bytes = int(torch.stack(byte_counts).sum())
-    return math.fsum(torch.cat(nats).tolist()) / (math.log(2) * total_bytes) if total_bytes else math.nan
+        nats.append((model.token_losses(model(inputs), targets) * (sizes > 0)).sum(dim=1))
+        byte_counts.append(sizes.sum(dim=1))
+        progress("val_bpb", min(start + batch_rows, len(rows)), len(rows))
+    return list(zip(torch.cat(nats).tolist(), torch.cat(byte_counts).tolist(), strict=True)) if nats else []
+
+
+def bits_per_byte(scores: list[tuple[float, int]]) -> float:
+    total_bytes = sum(count for _, count in scores)
+    return math.fsum(nats for nats, _ in scores) / (math.log(2) * total_bytes) if total_bytes else math.nan

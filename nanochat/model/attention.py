@@ -4,10 +4,12 @@ Position i sees j where 0 <= i - j <= window. k and v may have fewer heads than 
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 Kernel = Callable[[Tensor, Tensor, Tensor, int], Tensor]
@@ -39,7 +41,16 @@ def torch_flash(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     return y.view(q.shape)
 
 
-KERNELS: dict[str, Kernel] = {"sdpa": sdpa, "torch-flash": torch_flash}
+def cudnn(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """For full-context layers only."""
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION]):
+        return masked_attention(q, k, v, None)
+
+
+def flash_package(flash_attn_func: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """flash-attn 2 or 3."""
+    y = flash_attn_func(q, k, v, causal=True, window_size=(window, 0) if window < q.size(1) - 1 else (-1, -1))
+    return y[0] if isinstance(y, tuple) else y  # early builds of 3 also return the log-sum-exp
 
 
 def visible(queries: Tensor, keys: Tensor, window: int) -> Tensor:

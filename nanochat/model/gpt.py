@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanochat.model import loss
+from nanochat.model import fp8, loss
 from nanochat.model.attention import Kernel, sdpa
 from nanochat.model.cache import KVCache
 
@@ -40,10 +40,14 @@ class ModelConfig:
     def table_rows(self) -> int:
         return round_up(self.vocab_size, 64)
 
+    @property
+    def short_window(self) -> int:
+        return round_up(math.ceil(self.context / 4), 128)
+
     def window(self, layer: int) -> int:
         """How many earlier positions the layer sees."""
         short = self.window_pattern[layer % len(self.window_pattern)] == "S" and layer != self.depth - 1
-        return round_up(math.ceil(self.context / 4), 128) if short else self.context
+        return self.short_window if short else self.context
 
     def has_value_embedding(self, layer: int) -> bool:
         return (self.depth - 1 - layer) % 2 == 0
@@ -75,9 +79,18 @@ class Linear(nn.Module):
     def __init__(self, inputs: int, outputs: int, uniform: tuple[float, float] = (0.0, 0.0)) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(outputs, inputs).uniform_(*uniform))
+        self.fp8 = False
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.to(x.dtype))
+        return project(x, self)
+
+
+def project(x: Tensor, *maps: Linear) -> Tensor:
+    """The maps' outputs side by side, from one product. FP8 is for training only."""
+    weight = torch.cat([each.weight for each in maps]) if len(maps) > 1 else maps[0].weight
+    if all(each.fp8 for each in maps) and torch.is_grad_enabled():
+        return fp8.linear(x, weight)
+    return F.linear(x, weight.to(x.dtype))
 
 
 class Attention(nn.Module):
@@ -85,6 +98,7 @@ class Attention(nn.Module):
         super().__init__()
         C, D, u = config.width, config.head_dim, math.sqrt(3 / config.width)
         self.head_dim, self.window = D, config.window(layer)
+        self.heads = [config.heads, config.kv_heads, config.kv_heads]
         self.q = Linear(C, config.heads * D, (-u, u))
         self.k = Linear(C, config.kv_heads * D, (-u, u))
         self.v = Linear(C, config.kv_heads * D, (-u, u))
@@ -93,7 +107,8 @@ class Attention(nn.Module):
             self.value_gate = Linear(VALUE_GATE_CHANNELS, config.kv_heads, (0, 0.02))
 
     def forward(self, h: Tensor, value_embedding: Tensor | None, rotary: Tensor, attend: Kernel) -> Tensor:
-        q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in (self.q(h), self.k(h), self.v(h)))  # (B, T, H, D)
+        qkv = project(h, self.q, self.k, self.v).unflatten(-1, (-1, self.head_dim))
+        q, k, v = qkv.split(self.heads, dim=2)  # (B, T, H, D)
         if value_embedding is not None:
             gate = 3 * torch.sigmoid(self.value_gate(h[..., :VALUE_GATE_CHANNELS]))  # (B, T, H)
             v = v + gate[..., None] * value_embedding.view(v.shape)
@@ -133,6 +148,7 @@ class GPT(nn.Module):
         self.config = config
         self.dtype = torch.float32  # of activations
         self.kernel: Kernel = sdpa
+        self.fp8 = False
         C, V, u = config.width, config.table_rows, math.sqrt(3 / config.width)
 
         self.embedding = _table(torch.empty(V, C).normal_(0, 0.8))
@@ -200,6 +216,12 @@ class GPT(nn.Module):
             if isinstance(module, nn.Embedding):
                 module.to(torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
         return self.to(device)
+
+    def use_fp8(self, on: bool) -> None:
+        self.fp8 = on
+        for module in self.blocks.modules():
+            if isinstance(module, Linear):
+                module.fp8 = on and fp8.suits(module.weight)
 
     def compile_regions(self, **options: Any) -> None:
         """Compile piece by piece, not as one graph.

@@ -46,9 +46,9 @@ def dollars(value: float | None) -> str:
 
 
 class Terminal(logging.Handler):
-    def __init__(self, to_stderr: bool = False) -> None:
+    def __init__(self, to_stderr: bool = False, quiet: bool = False) -> None:
         super().__init__(logging.INFO)
-        self._console = _Console(stderr=to_stderr, highlight=False)
+        self._console = _Console(stderr=to_stderr, highlight=False, quiet=quiet)
         self._errors = _Console(stderr=True, highlight=False)
         for console in (self._console, self._errors):
             if not console.is_terminal:
@@ -87,7 +87,7 @@ class Terminal(logging.Handler):
 
     @contextlib.contextmanager
     def showing_progress(self) -> Iterator[None]:
-        if self._console.is_interactive:
+        if self._console.is_interactive and not self._console.quiet:
             self._bars = bars.Progress(
                 bars.TextColumn("{task.description}", markup=False),
                 bars.BarColumn(20),
@@ -132,10 +132,10 @@ class Terminal(logging.Handler):
                     f"({event['epochs']:g} epochs; cropping dropped {event['dropped_tokens'] / event['tokens']:.0%})"
                 )
             case "runtime":
-                shown = event | {"device": f"{event['device']}, {event['hardware']}"}
+                shown = event | {"device": f"{event['processes']} x {event['device']}, {event['hardware']}"}
                 for choice, reason in event["reasons"].items():
                     self.say(f"{choice:<10} {shown[choice]} ({reason})")
-                self.say(f"batch      {event['accumulation']} x {event['micro_batch_rows']} rows a step")
+                self.say(f"batch      {event['accumulation']} x {event['micro_batch_rows']} rows a step on each")
             case "resume":
                 self.say(f"Resuming from step {event['step']}.", "bold")
             case "step":
@@ -152,6 +152,10 @@ class Terminal(logging.Handler):
                 self.core(event)
             case "samples":
                 self.samples(event["samples"])
+
+    def attention_trials(self, trials: list[dict[str, Any]]) -> None:
+        rows = [(each["kernel"], each["layers"], each.get("problem") or f"{each['ms']:.2f} ms") for each in trials]
+        self.table(["kernel", "layers", "forward and backward"], rows)
 
     def core(self, result: Event) -> None:
         rows: list[list[object]] = [

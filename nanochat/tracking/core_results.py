@@ -13,11 +13,12 @@ TABLE_COLUMNS = ("accuracy", "centered", "stderr", "baseline", "examples")
 
 def core_results(history: History) -> Iterator[tuple[Event, bool]]:
     """Each distinct result, with whether it leads its step: a quick look never displaces a thorough score."""
-    seen, best = set(), dict[int, tuple[int, int]]()
+    seen, best = set(), dict[int, tuple[bool, int, int]]()
     for event in sorted(history.results("core"), key=lambda event: event["time"]):
         if event["key"] not in seen:
             seen.add(event["key"])
-            size = len(event["tasks"]), sum(task["examples"] for task in event["tasks"].values())
+            count = len(event["tasks"])
+            size = count == CORE_TASKS, count, sum(task["examples"] for task in event["tasks"].values())
             best[event["step"]] = max(best.get(event["step"], size), size)
             yield event, size == best[event["step"]]
 

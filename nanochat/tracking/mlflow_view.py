@@ -136,8 +136,9 @@ class MlflowView:
         for event, leads in core_results(history):
             if (key := event["key"][:8]) not in logged:
                 time, step = int(event["time"] * 1000), event["step"]
-                if leads:
-                    metrics = [Metric(name, value, time, step) for name, value in core_metrics(event).items()]
+                present = self.client.get_run(row_id).data.metrics
+                values = {name: value for name, value in core_metrics(event).items() if leads or name not in present}
+                if metrics := [Metric(name, value, time, step) for name, value in values.items()]:
                     self.client.log_batch(row_id, metrics=metrics, synchronous=True)
                 self.client.log_table(row_id, core_table(event), f"core/step{step}-{key}.json")
                 logged.append(key)
@@ -242,7 +243,11 @@ def _tags(history: History) -> dict[str, str]:
         tags["cost_known"] = all(each.info["execution"]["price_per_hour"] is not None for each in history.attempts)
     for kind in ("runtime", "data"):
         event = history.latest(kind)
-        tags |= {f"{kind}.{key}": value for key, value in event.items() if key not in ("type", "time", "reasons")}
+        tags |= {
+            f"{kind}.{key}": value
+            for key, value in event.items()
+            if key not in ("type", "time", "reasons", "attention_trials")
+        }
     return {key: str(value)[:2000] for key, value in tags.items() if value is not None}
 
 

@@ -51,7 +51,7 @@ def _all_points(history: History) -> Iterator[tuple[str, int, float | None, floa
                 yield from totals(step, [*earlier, usage(attempt, until=time)], time)
         earlier.append(usage(attempt))
 
-    own_rows = history.latest("data").get("val_rows_sha256")
+    own_rows = (history.latest("data") or history.record).get("val_rows_sha256")
     for event in (event for log in history.evaluations for event in log.events if event["type"] == "eval"):
         if own_rows in (None, event["val_rows_sha256"]):  # a score on other text would not compare
             yield "val_bpb", event["step"], event["val_bpb"], event["time"]

@@ -97,10 +97,11 @@ def _summarize_attempt(attempt: AttemptLog, is_latest: bool) -> dict[str, Any]:
 def project_full_run(history: History, full_steps: int) -> dict[str, Any]:
     """What a dry run's steps say of the whole: training steps alone, on this machine at this price."""
     summary = summarize(history)
+    halved = history.attempts[-1].last("device_batch") or {}
     seconds = summary["step_s"] * full_steps
     return {
-        "device_batch_size": history.latest("runtime")["micro_batch_rows"],
-        "batch_fits": True,
+        "device_batch_size": halved.get("rows") or history.latest("runtime")["micro_batch_rows"],
+        "batch_fits": not halved,
         **{name: summary[name] for name in ("peak_memory_gb", "step_s", "mfu")},
         "full_steps": full_steps,
         "projected_minutes": seconds / 60,

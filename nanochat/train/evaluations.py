@@ -5,16 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nanochat.attempt import Attempt
+from nanochat.attempt import Participant
 from nanochat.config import NEVER
 from nanochat.data.prepare import Data
-from nanochat.evals.bpb import bits_per_byte, interim_rows
+from nanochat.errors import Diverged
+from nanochat.evals.bpb import bits_per_byte, interim_rows, row_scores
 from nanochat.evals.core.evaluate import evaluate_core
 from nanochat.evals.samples import sample
-from nanochat.model.gpt import GPT
 from nanochat.progress import Progress
 from nanochat.train.job import Job
-from nanochat.train.meter import Diverged
+from nanochat.train.state import TrainState
 
 
 @dataclass(frozen=True)
@@ -32,21 +32,28 @@ class Evaluation:
 
 
 def pretraining_evaluations(
-    attempt: Attempt, job: Job, model: GPT, data: Data, batch_rows: int, progress: Progress
+    attempt: Participant, job: Job, state: TrainState, data: Data, progress: Progress
 ) -> list[Evaluation]:
     """`progress` is called between batches, and may raise to stop an evaluation."""
     execution, last_step = job.execution, job.plan.num_iterations
+    model, ranks = state.model, state.ranks
 
     def validate(step: int) -> dict[str, Any]:
         rows = data.validation.tokens if step == last_step else interim_rows(data.validation.tokens)
-        val_bpb = bits_per_byte(model, data.tokenizer, rows, batch_rows, lambda *done: progress("val_bpb", *done))
+        own = rows[ranks.share_of(len(rows))]
+        with ranks.together():
+            scores = state.passes.fitted(lambda batch: row_scores(model, data.tokenizer, own, batch, progress))
+        val_bpb = bits_per_byte([score for each in ranks.gather(scores) for score in each])
         if not math.isfinite(val_bpb):
-            raise Diverged("val_bpb", step)
+            raise Diverged.at("val_bpb", step)
         return {"val_bpb": val_bpb, "tokens": rows[:, 1:].size}
 
     def core(step: int) -> dict[str, Any]:
-        weights, limit = attempt.history().saved()["weights_sha256"], execution.core_metric_max_per_task
-        return evaluate_core(model, data.tokenizer, weights, job.core_tasks, limit, attempt, progress)
+        weights, limit = (
+            ranks.from_leader(attempt.history().saved())["weights_sha256"],
+            execution.core_metric_max_per_task,
+        )
+        return evaluate_core(model, data.tokenizer, weights, job.core_tasks, limit, attempt, progress, ranks)
 
     return [
         Evaluation("eval", execution.eval_every, validate, at_start=True),

@@ -10,8 +10,10 @@ from nanochat.data.sources import NAMED_DATA, Source, find_source
 from nanochat.errors import UserError
 from nanochat.evals.core.bundle import BundleUnavailable, load_tasks
 from nanochat.evals.core.tasks import Task
+from nanochat.model.kernel_choice import load_kernel
 from nanochat.plan import Plan, make_plan
 from nanochat.provenance import code_sha256
+from nanochat.ranks import Ranks
 from nanochat.run import History
 from nanochat.runtime import Runtime, choose_runtime
 from nanochat.storage import fingerprint
@@ -58,17 +60,24 @@ class Job:
             log.warning("The code has changed since the last attempt at %s.", record["name"])
 
 
-def make_job(experiment: Experiment, execution: Execution) -> Job:
+def make_job(experiment: Experiment, execution: Execution, ranks: Ranks) -> Job:
     plan = make_plan(experiment)
-    runtime = choose_runtime(execution, plan.tokens * plan.flops_per_token)
+    runtime = choose_runtime(execution, plan.tokens * plan.flops_per_token, ranks)
     if execution.dry_run:
         full = full_plan(experiment)
         if runtime.device.type == "cuda":  # measure the path that the full run would take
-            runtime = choose_runtime(execution, full.tokens * full.flops_per_token)
+            runtime = choose_runtime(execution, full.tokens * full.flops_per_token, ranks)
     source = find_source(experiment.data, experiment.num_data_shards, plan.tokens)
     if experiment.data not in NAMED_DATA:  # so that a later evaluation finds it from anywhere
         experiment = replace(experiment, data=str(user_path(experiment.data)))
-    return Job(experiment, execution, plan, runtime, source, _core_tasks(execution))
+    if execution.attention != "auto":
+        try:
+            load_kernel(execution.attention, runtime.device, runtime.dtype)
+        except Exception as error:
+            raise UserError(
+                f"--attention {execution.attention} cannot be used: {error}. Use --attention auto."
+            ) from error
+    return Job(experiment, execution, plan, runtime, source, _core_tasks(execution) if ranks.leader else [])
 
 
 def _core_tasks(execution: Execution) -> list[Task]:

@@ -1,21 +1,25 @@
 """The training loop. It reports only by appending to the journal."""
 
+import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor
 
-from nanochat.attempt import Attempt
-from nanochat.errors import Interrupted
+from nanochat.attempt import Participant
+from nanochat.errors import Diverged, Interrupted, StoreUnavailable
 from nanochat.plan import Rates
 from nanochat.train.evaluations import Evaluation
-from nanochat.train.meter import Diverged, Meter
+from nanochat.train.meter import Meter, collector_off
 from nanochat.train.saver import Saver
 from nanochat.train.state import TrainState
 
+log = logging.getLogger(__name__)
 
+
+@collector_off()
 def train(
-    attempt: Attempt,
+    attempt: Participant,
     state: TrainState,
     last_step: int,
     rates_at: Callable[[int], Rates],
@@ -29,22 +33,31 @@ def train(
 
     def abandonable() -> AbstractContextManager[None]:
         """Compiling can outlast a notice, and until it is done there is nothing new to save."""
-        return stop.at_once() if state.compiled and state.step == first_step else nullcontext()
+        alone = state.ranks.size == 1  # several ranks can stop only where they agree to
+        return stop.at_once() if alone and state.compiled and state.step == first_step else nullcontext()
 
-    def save_now() -> None:
+    def stop_if_asked() -> None:
+        with state.ranks.together():
+            stop.check()
+
+    def save_now(patience_s: float | None = None) -> None:
         with meter.paused("checkpoint"):
-            saver.save_now()
+            saver.save_now(patience_s)
 
     def evaluate(evaluation: Evaluation) -> None:
         if evaluation.after_save:
-            save_now()
+            try:
+                save_now(patience_s=0)
+            except StoreUnavailable as error:
+                log.warning("Training goes on without %s at this step. %s", evaluation.kind, error)
+                return
         with meter.paused("evaluation"):
-            stop.check()
+            stop_if_asked()
             try:
                 with abandonable():
                     results = evaluation.measure(state.step)
             except Exception as error:
-                if not isinstance(error, Diverged):  # the weights are as good as they were
+                if state.ranks.size == 1 and not isinstance(error, Diverged):  # the weights are as good as they were
                     save_now()
                 raise
             attempt.journal.append(evaluation.kind, step=state.step, **results)
@@ -64,7 +77,7 @@ def train(
             if state.step == last_step:
                 return
 
-            stop.check()
+            stop_if_asked()
             meter.enter("first step" if state.step == first_step else "training")
             rates = rates_at(state.step)
             with abandonable():

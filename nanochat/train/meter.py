@@ -1,25 +1,53 @@
 """Times steps and journals their losses without making the GPU wait for the host."""
 
+import gc
+import logging
 import math
+import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nanochat.errors import RunFailed
+from nanochat.errors import Diverged
 from nanochat.journal import Journal
 from nanochat.plan import Plan, Rates
 from nanochat.runtime import peak_memory_bytes
 
+LOW_MFU = 0.30
+STEPS_TO_JUDGE_MFU = 20
+STEPS_BETWEEN_COLLECTIONS = 500
 
-class Diverged(RunFailed):
-    def __init__(self, what: str, step: int) -> None:
-        super().__init__(
-            f"{what} is not finite at step {step}, so the run has failed. Its last good checkpoint, if it made one, "
-            "is kept. Lower the learning rates or review your change to the model, and start under a new name."
-        )
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def collector_off() -> Iterator[None]:
+    """A full collection walks all that torch has imported, and stalls every rank for the slowest."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def likely_cause_of_low_mfu(choices: dict[str, Any], plan: Plan) -> str:
+    if choices["dtype"] == "float32":
+        return "float32; use --dtype auto"
+    if not choices["compile"]:
+        return f"no torch.compile ({choices['reasons']['compile']}); use --compile"
+    if choices["attention"].startswith("sdpa"):
+        return "no flash kernel for windowed attention; see `nanochat doctor`"
+    if plan.model_dim < 640 or plan.total_batch_size / choices["processes"] / choices["accumulation"] < 2**14:
+        return "passes too small to fill the GPU; raise --device-batch-size, or try --cuda-graphs"
+    if choices["processes"] > 1:
+        return "a slow link between the GPUs; `nanochat bench` shows the time spent communicating"
+    return "a GPU that is shared or throttled; see nvidia-smi, and the ceiling in `nanochat bench`"
 
 
 class Mark:
@@ -40,8 +68,9 @@ class Mark:
 
 
 class Meter:
-    def __init__(self, journal: Journal, plan: Plan, device: torch.device, peak_flops: float | None) -> None:
-        self._journal, self._plan, self._device, self._peak_flops = journal, plan, device, peak_flops
+    def __init__(self, journal: Journal, plan: Plan, device: torch.device, choices: dict[str, Any]) -> None:
+        self._journal, self._plan, self._device, self._choices = journal, plan, device, choices
+        self._first_mfus: list[float] = []
         self._pending: tuple[int, Rates, Tensor, Mark] | None = None
         self._last_end = Mark(device)
         self._phase = "setup"
@@ -65,8 +94,17 @@ class Meter:
         (step, rates, loss, end), self._pending = self._pending, None
         seconds, self._last_end = end.seconds_since(self._last_end), end
         if not math.isfinite(value := loss.item()):
-            raise Diverged("The loss", step)
+            raise Diverged.at("The loss", step)
         tok_per_sec = self._plan.total_batch_size / seconds
+        peak = self._choices["peak_flops"]
+        mfu = peak and round(tok_per_sec * self._plan.flops_per_token / peak, 4)
+        if mfu is not None and len(self._first_mfus) < STEPS_TO_JUDGE_MFU:
+            self._first_mfus.append(mfu)
+            if len(self._first_mfus) == STEPS_TO_JUDGE_MFU and (usual := statistics.median(self._first_mfus)) < LOW_MFU:
+                cause = likely_cause_of_low_mfu(self._choices, self._plan)
+                log.warning("MFU is only %.0f%%. The likely cause: %s.", 100 * usual, cause)
+        if step % STEPS_BETWEEN_COLLECTIONS == 0:
+            gc.collect(0)  # with the collector off, all that the other threads have left is in the youngest generation
         self._journal.append(
             "step",
             step=step,
@@ -74,7 +112,7 @@ class Meter:
             lr_multiplier=round(rates.lr_multiplier, 6),
             seconds=round(seconds, 6),
             tok_per_sec=round(tok_per_sec, 1),
-            mfu=round(tok_per_sec * self._plan.flops_per_token / self._peak_flops, 4) if self._peak_flops else None,
+            mfu=mfu,
             peak_memory_gb=round(peak_memory_bytes(self._device) / 1e9, 3),
         )
 

@@ -2,13 +2,14 @@
 
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
-from nanochat.attempt import Attempt
+from nanochat.attempt import Attempt, Participant
 from nanochat.data.loader import Loader
 from nanochat.data.prepare import Data
-from nanochat.errors import RunFailed
+from nanochat.errors import RunFailed, UserError
 from nanochat.plan import Rates, rates_at
 from nanochat.progress import Progress, no_progress
 from nanochat.runtime import is_out_of_memory
@@ -17,54 +18,54 @@ from nanochat.train.job import Job
 from nanochat.train.loop import train
 from nanochat.train.meter import Meter
 from nanochat.train.saver import Saver
-from nanochat.train.state import new_state
-from nanochat.train.step import micro_batch_rows, train_step
+from nanochat.train.setup import new_state, settle_fp8
+from nanochat.train.shelf import Shelf
+from nanochat.train.state import TrainState
+from nanochat.train.step import train_step
 
 
-def pretrain(attempt: Attempt, job: Job, data: Data, progress: Progress = no_progress) -> None:
-    try:
-        _pretrain(attempt, job, data, progress)
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        rows = min(job.execution.device_batch_size, job.plan.total_batch_size // job.experiment.max_seq_len)
-        remedy = (
-            f"Run the same command with --device-batch-size {rows // 2}: the run resumes, and computes the same steps."
-        )
-        raise RunFailed(
-            f"A device batch of {rows} does not fit. {remedy if rows > 1 else 'Use a larger GPU.'}"
-        ) from error
-
-
-def _pretrain(attempt: Attempt, job: Job, data: Data, progress: Progress) -> None:
-    experiment, execution, plan, runtime = job.experiment, job.execution, job.plan, job.runtime
-    rows_per_step = plan.total_batch_size // experiment.max_seq_len
-    micro_rows = micro_batch_rows(rows_per_step, execution.device_batch_size)
-    choices = runtime.describe() | {"micro_batch_rows": micro_rows, "accumulation": -(-rows_per_step // micro_rows)}
-    attempt.journal.append("runtime", **choices)
-
-    with attempt.stop.at_once():
-        state = new_state(experiment, plan, runtime)
-        meta = {
-            "run": attempt.run.name,
-            "experiment": asdict(experiment),
-            "plan": asdict(plan),
-            "data": data.identity(),
-        }
-        saver = Saver(attempt, state, data.tokenizer, meta, execution)
-        saver.resume()
-    loader = Loader(data.train.tokens, rows_per_step, runtime.device)
+def pretrain(attempt: Participant, job: Job, data: Data, progress: Progress = no_progress) -> None:
+    experiment, plan, ranks = job.experiment, job.plan, job.runtime.ranks
+    if any(other != data.identity() for other in ranks.gather(data.identity())):
+        raise UserError("The nodes have different text under --data. Give them all the same files.")
+    loader = Loader(data.train.tokens, plan.total_batch_size // experiment.max_seq_len, job.runtime.device, ranks)
 
     def take_step(rates: Rates) -> Tensor:
-        return train_step(state, *loader.batch(state.step), rates, micro_rows)
+        return train_step(state, *loader.batch(state.step), rates)
 
     def progress_or_stop(what: str, done: float, total: float) -> None:
         progress(what, done, total)
         if done < total:
             attempt.stop.check()
 
-    steps = plan.num_iterations
-    evaluations = pretraining_evaluations(attempt, job, state.model, data, micro_rows, progress_or_stop)
-    meter = Meter(attempt.journal, plan, runtime.device, choices["peak_flops"])
-    schedule = partial(rates_at, experiment=experiment, plan=plan)
-    train(attempt, state, steps, schedule, take_step, evaluations, saver, meter)
+    try:
+        state, saver, choices = _resumed_state(attempt, job, data)
+        evaluations = pretraining_evaluations(attempt, job, state, data, progress_or_stop)
+        meter = Meter(attempt.journal, plan, job.runtime.device, choices)
+        schedule = partial(rates_at, experiment=experiment, plan=plan)
+        train(attempt, state, plan.num_iterations, schedule, take_step, evaluations, saver, meter)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise RunFailed(
+                "The model and its optimizer do not fit in memory. Use larger or more GPUs, or lower --depth."
+            ) from error
+        raise
+    if state.passes.rows != choices["micro_batch_rows"]:
+        attempt.journal.append("device_batch", rows=state.passes.rows)
+
+
+def _resumed_state(attempt: Participant, job: Job, data: Data) -> tuple[TrainState, Saver, dict[str, Any]]:
+    ranks, shelf, step = job.runtime.ranks, None, 0
+    with ranks.together(), attempt.stop.at_once():
+        state, choices = new_state(job.experiment, job.plan, job.runtime)
+    settle_fp8(state, choices, job.experiment, job.plan)
+    attempt.journal.append("runtime", **choices)
+
+    tensors = state.tensors()
+    with ranks.together(), attempt.stop.at_once():
+        if isinstance(attempt, Attempt):
+            meta = {"model": asdict(state.model.config), "experiment": asdict(job.experiment), "plan": asdict(job.plan)}
+            shelf = Shelf(attempt, tensors, data.tokenizer, meta | {"data": data.identity()}, job.execution)
+            step = shelf.resume(tensors)
+    state.adopt(tensors, step)
+    return state, Saver(state, shelf), choices

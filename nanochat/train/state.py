@@ -2,35 +2,45 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from nanochat import checkpoint
-from nanochat.config import Experiment
-from nanochat.model.attention import KERNELS
-from nanochat.model.gpt import GPT, seeded_model
+from nanochat.model.gpt import GPT
 from nanochat.optim import Optimizer
-from nanochat.plan import Plan, model_config
-from nanochat.runtime import Runtime, configure_torch
+from nanochat.ranks import Ranks
+from nanochat.train.passes import Passes
+
+FIRST_LOSS_SCALE = 2.0**16
+
+Tensors = dict[str, dict[str, Tensor]]  # by checkpoint file, then by name
 
 
 @dataclass
 class TrainState:
     model: GPT
     optimizer: Optimizer
+    passes: Passes
     compiled: bool = False
     step: int = 0  # steps done
 
-    def tensors(self) -> dict[str, dict[str, Tensor]]:
-        """By checkpoint file, then by name."""
-        return {checkpoint.MODEL: self.model.state_dict(), checkpoint.OPTIMIZER: self.optimizer.tensors()}
+    def __post_init__(self) -> None:
+        # Only fp16 uses it, but every checkpoint has it, so that a run can change precision.
+        self.loss_scale = torch.tensor(FIRST_LOSS_SCALE, device=self.model.device)
 
+    @property
+    def ranks(self) -> Ranks:
+        return self.optimizer.ranks
 
-def new_state(experiment: Experiment, plan: Plan, runtime: Runtime) -> TrainState:
-    configure_torch(runtime)
-    model = seeded_model(model_config(experiment), experiment.seed)
-    model.place(runtime.device, runtime.dtype, KERNELS[runtime.attention])
-    optimizer = Optimizer(model, experiment, plan.batch_lr_scale)
-    if runtime.compile:
-        model.compile_regions()
-        optimizer.compile()
-    return TrainState(model, optimizer, runtime.compile)
+    def tensors(self) -> Tensors:
+        """Whole, whatever the number of ranks, all of which must call this together."""
+        optimizer = self.optimizer.tensors() | {"loss_scale": self.loss_scale}
+        return {checkpoint.MODEL: self.model.state_dict(), checkpoint.OPTIMIZER: optimizer}
+
+    @torch.no_grad()
+    def adopt(self, tensors: Tensors, step: int) -> None:
+        """Become what the leader has copied into its result of `tensors()`."""
+        for tensor in (tensor for file in tensors.values() for tensor in file.values()):
+            self.ranks.copy_from_leader(tensor)
+        self.optimizer.load(tensors[checkpoint.OPTIMIZER])
+        self.step = self.ranks.from_leader(step)

@@ -1,29 +1,41 @@
 """One optimizer step."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from nanochat.model.loss import IGNORE
+from nanochat.optim import Lap, no_lap
 from nanochat.plan import Rates
 from nanochat.train.state import TrainState
 
-
-def micro_batch_rows(rows_per_step: int, device_batch_size: int) -> int:
-    """The most even split that stays within the device batch."""
-    return math.ceil(rows_per_step / math.ceil(rows_per_step / device_batch_size))
+STEPS_TO_DOUBLE_SCALE = 1000
 
 
-def train_step(state: TrainState, inputs: Tensor, targets: Tensor, rates: Rates, micro_rows: int) -> Tensor:
-    """Returns the mean loss, still on the device: nothing here waits for it."""
-    model = state.model
-    counted = (targets != IGNORE).sum()  # over the whole step, so that the split into micro-batches cannot matter
-    loss = torch.zeros((), device=model.device)
-    for micro_inputs, micro_targets in zip(inputs.split(micro_rows), targets.split(micro_rows), strict=True):
-        share = model.summed_loss(model(micro_inputs), micro_targets) / counted
-        share.backward()
-        loss += share.detach()
-    state.optimizer.step(state.step, rates)
+def train_step(state: TrainState, inputs: Tensor, targets: Tensor, rates: Rates, lap: Lap = no_lap) -> Tensor:
+    """Takes this rank's rows. Returns the step's mean loss, still on the device: nothing here waits for it."""
+    # Counted over the whole step, so that the split into ranks and micro-batches cannot matter.
+    weight = 1 / state.ranks.sum((targets != IGNORE).sum()).float()
+    lap("data")
+    if state.model.dtype == torch.float16:
+        loss = _scaled_passes(state, inputs, targets, weight, lap)
+    else:
+        loss = state.passes.accumulate(inputs, targets, weight, lap)
+    state.optimizer.step(state.step, rates, lap)
     state.step += 1
+    return state.ranks.sum(loss * weight)
+
+
+def _scaled_passes(state: TrainState, inputs: Tensor, targets: Tensor, weight: Tensor, lap: Lap) -> Tensor:
+    """fp16 gradients need a scaled loss. On overflow the step is redone, not skipped, which takes one host sync."""
+    scale, grads = state.loss_scale, [group.grads for group in state.optimizer.groups]
+    if state.step % STEPS_TO_DOUBLE_SCALE == STEPS_TO_DOUBLE_SCALE - 1:
+        scale *= 2
+    while True:
+        loss = state.passes.accumulate(inputs, targets, weight * scale, lap)
+        if state.ranks.sum(torch.stack([grad.sum() for grad in grads]).sum()).isfinite():
+            break
+        if scale < 1 or not state.ranks.sum(loss.clone()).isfinite():  # no scale will help
+            return loss * torch.nan
+        scale /= 2
+    torch._foreach_div_(grads, scale)
     return loss

@@ -47,11 +47,13 @@ class Bundle:
                 for glob in (INDEX, f"*/{INDEX}")
                 for path in self.path.glob(glob)
             ]
-        elif zipfile.is_zipfile(self.path):
-            self._zip = zipfile.ZipFile(self.path)
+        elif archive := _open_zip(self.path):
+            self._zip = archive
             found = sorted((name for name in self._zip.namelist() if posixpath.basename(name) == INDEX), key=len)
         else:
-            raise UserError(f"--eval-bundle {location} is neither a folder nor a zip. Give one of those, or a URL.")
+            raise UserError(
+                f"--eval-bundle {location} is neither a folder nor a whole zip. Give one of those, or a URL."
+            )
         if not found:
             raise UserError(f"{self.path} holds no {INDEX}, so it is no bundle. Check --eval-bundle.")
         self._root = posixpath.dirname(found[0])
@@ -119,6 +121,13 @@ class Bundle:
         return str(self.path / self._root / name)
 
 
+def _open_zip(path: Path) -> zipfile.ZipFile | None:
+    try:
+        return zipfile.ZipFile(path)
+    except (OSError, RuntimeError, ValueError, zipfile.BadZipFile):
+        return None
+
+
 def _read_file(path: Path) -> bytes:
     try:
         _check_size(path.stat().st_size, str(path))
@@ -134,12 +143,15 @@ def _check_size(size: int, what: str) -> None:
 
 def _download(url: str, progress: Progress) -> Path:
     import requests
+    from requests.adapters import HTTPAdapter, Retry
 
     path = home() / "downloads" / f"eval-bundle-{fingerprint(url)}.zip"
     if path.exists():
         return path
+    session = requests.Session()
+    session.mount("https://", HTTPAdapter(max_retries=Retry(2, backoff_factor=0.5, status_forcelist=(500, 503))))
     try:
-        with atomic_path(path) as temporary, requests.get(url, stream=True, timeout=(5, 30)) as response:
+        with atomic_path(path) as temporary, session.get(url, stream=True, timeout=(5, 30)) as response:
             response.raise_for_status()
             _check_size(size := int(response.headers.get("Content-Length", 0)), url)
             with temporary.open("wb") as file:
@@ -147,7 +159,7 @@ def _download(url: str, progress: Progress) -> Path:
                     file.write(chunk)
                     _check_size(file.tell(), url)
                     progress("download CORE bundle (kB)", file.tell() // 1000, max(size, file.tell()) // 1000)
-            if not zipfile.is_zipfile(temporary):
+            if not _open_zip(temporary):
                 raise OSError("what came is not a whole zip")
     except OSError as error:
         cause = "no connection" if isinstance(error, requests.ConnectionError) else error

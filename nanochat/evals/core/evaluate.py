@@ -5,12 +5,13 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from nanochat.attempt import Attempt
+from nanochat.attempt import Participant
 from nanochat.evals.core.prompts import candidates
 from nanochat.evals.core.scorer import Model, Score, score
 from nanochat.evals.core.tasks import LANGUAGE_MODELING, Task
 from nanochat.progress import Progress, no_progress
 from nanochat.provenance import code_sha256
+from nanochat.ranks import Ranks
 from nanochat.storage import fingerprint
 from nanochat.tokenizer import Encoder
 
@@ -23,8 +24,9 @@ def evaluate_core(
     weights_sha256: str,
     tasks: Sequence[Task],
     limit: int,
-    attempt: Attempt,
+    attempt: Participant,
     progress: Progress,
+    ranks: Ranks = Ranks(),
 ) -> dict[str, Any]:
     known = {event["key"]: event["accuracy"] for event in attempt.history().results("core_task")}
     scored_by = (weights_sha256, str(model.dtype), code_sha256())
@@ -32,7 +34,7 @@ def evaluate_core(
     for number, task in enumerate(tasks, 1):
         keys.append(key := fingerprint(scored_by, task.identity()))
         if key not in known:
-            known[key] = accuracy(model, tokenizer, task, f"CORE {number}/{len(tasks)} {task.label}", progress)
+            known[key] = accuracy(model, tokenizer, task, f"CORE {number}/{len(tasks)} {task.label}", progress, ranks)
             attempt.journal.append("core_task", key=key, label=task.label, accuracy=known[key])
         results[task.label] = {
             "accuracy": known[key],
@@ -50,16 +52,24 @@ def evaluate_core(
     }
 
 
-def accuracy(model: Model, tokenizer: Encoder, task: Task, what: str = "", progress: Progress = no_progress) -> float:
-    right = 0
-    for start in range(0, task.examples, EXAMPLES_AT_ONCE):
-        indices = range(start, min(start + EXAMPLES_AT_ONCE, task.examples))
-        examples = [candidates(task, index, tokenizer) for index in indices]
-        share = (len(indices) - 1) / sum(map(len, examples))
-        scores = score(model, examples, lambda done: progress(what, start + int(done * share), task.examples))  # noqa: B023
-        right += sum(is_right(task, index, each) for index, each in zip(indices, scores, strict=True))
-    progress(what, task.examples, task.examples)
-    return right / task.examples
+def accuracy(
+    model: Model,
+    tokenizer: Encoder,
+    task: Task,
+    what: str = "",
+    progress: Progress = no_progress,
+    ranks: Ranks = Ranks(),
+) -> float:
+    own, right = range(task.examples)[ranks.share_of(task.examples)], 0
+    with ranks.together():
+        for start in range(0, len(own), EXAMPLES_AT_ONCE):
+            indices = own[start : start + EXAMPLES_AT_ONCE]
+            examples = [candidates(task, index, tokenizer) for index in indices]
+            share = (len(indices) - 1) / sum(map(len, examples))
+            scores = score(model, examples, lambda done: progress(what, start + int(done * share), len(own)))  # noqa: B023
+            right += sum(is_right(task, index, each) for index, each in zip(indices, scores, strict=True))
+    progress(what, len(own), len(own))
+    return sum(ranks.gather(right)) / task.examples
 
 
 def is_right(task: Task, example: int, scores: list[Score]) -> bool:

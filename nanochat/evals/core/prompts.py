@@ -33,6 +33,8 @@ def candidates(task: Task, example: int, tokenizer: Encoder) -> list[Candidate]:
     sequences = [[tokenizer.bos, *tokenizer.encode(prompt)] for prompt in render(task, example)]
     if task.kind == MULTIPLE_CHOICE:
         shared = common_length(sequences)
+        if not task.published:  # upstream leaves a choice that begins all the others with nothing to score
+            shared = max(min(shared, *(len(tokens) - 1 for tokens in sequences)), 1)
         return [Candidate(tokens, shared) for tokens in sequences]
     if task.kind == SCHEMA:
         shared = common_length([tokens[:0:-1] for tokens in sequences])

@@ -46,10 +46,19 @@ def score(
     """`on_batch` is told how many candidates are done."""
     scores: dict[tuple[int, int], Score] = {}
     trees = sorted(_trees(model, examples), key=lambda tree: -len(tree.trunk))  # what will not fit fails first
+    budget = BATCH_TOKENS.get(model.device.type, BATCH_TOKENS["other"])
     with torch.compiler.set_stance("force_eager"):  # each new shape would compile again
-        for batch in _batches(trees, BATCH_TOKENS.get(model.device.type, BATCH_TOKENS["other"])):
-            scores |= _score_batch(model, batch)
-            on_batch(len(scores))
+        while trees:
+            batch = _next_batch(trees, budget)
+            try:
+                scores |= _score_batch(model, batch)
+            except torch.OutOfMemoryError as error:
+                if len(batch) == 1:
+                    raise RunFailed("One CORE example does not fit in memory. Evaluate with --device cpu.") from error
+                budget //= 2
+            else:
+                del trees[: len(batch)]
+                on_batch(len(scores))
     nothing = Score(math.nan, False)
     return [[scores.get((e, c), nothing) for c in range(len(example))] for e, example in enumerate(examples)]
 
@@ -69,7 +78,7 @@ def _trees(model: Model, examples: Sequence[list[Candidate]]) -> Iterator[Tree]:
             yield Tree(inputs[0][: common_length(inputs)], scored)
 
 
-def _batches(longest_first: list[Tree], budget: int) -> Iterator[list[Tree]]:
+def _next_batch(longest_first: list[Tree], budget: int) -> list[Tree]:
     batch: list[Tree] = []
     branches: list[int] = []
     for tree in longest_first:
@@ -78,12 +87,10 @@ def _batches(longest_first: list[Tree], budget: int) -> Iterator[list[Tree]]:
             trunk, count, branch = len(batch[0].trunk), len(branches + own), max(branches + own, default=0)
             largest = max((len(batch) + 1) * trunk, count * branch, count * (trunk + branch) / CACHED_PER_BATCH_TOKEN)
             if largest > budget:
-                yield batch
-                batch, branches = [], []
+                break
         batch.append(tree)
         branches += own
-    if batch:
-        yield batch
+    return batch
 
 
 def _score_batch(model: Model, trees: list[Tree]) -> dict[tuple[int, int], Score]:

@@ -32,6 +32,7 @@ class Task:
     rows: list[Row]  # shuffled: the examples, then any more that the shots need
     examples: int
     sha256: str  # of the file
+    published: bool  # it has a stated baseline, and so scores to compare with
 
     def identity(self) -> tuple[Any, ...]:
         return self.label, self.kind, self.shots, self.delimiter, self.baseline, self.examples, self.sha256
@@ -70,13 +71,14 @@ def read_task(
     if kind is None or len(rows) <= shots:
         raise UserError(f"{where} has {len(rows)} rows, and a {shots}-shot task needs at least {shots + 1}. Add rows.")
 
+    published = baseline is not None
     if baseline is None:
         alternatives = FIELDS[kind][1]
         baseline = statistics.fmean(1 / len(row[alternatives]) for row in rows) if alternatives else 0.0
     random.Random(1337).shuffle(rows)
     examples = len(rows) if limit == ALL else min(limit, len(rows))
     sha256 = hashlib.sha256(data).hexdigest()
-    return Task(label, kind, shots, delimiter, baseline, rows[: max(examples, shots + 1)], examples, sha256)
+    return Task(label, kind, shots, delimiter, baseline, rows[: max(examples, shots + 1)], examples, sha256, published)
 
 
 def _lines(data: bytes, where: str) -> list[str]:

@@ -1,0 +1,73 @@
+"""Check that this machine can train with these settings, and say how to mend what is wrong."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import cache
+from typing import Any
+
+from nanochat.cli.flags import add_settings, read_settings
+from nanochat.cli.stores import open_store
+from nanochat.cloud.identity import known_cloud
+from nanochat.errors import EXIT_FAILED, Exit
+from nanochat.redact import redact
+from nanochat.tracking.console import Terminal
+from nanochat.tracking.mlflow_view import MlflowView
+
+add_arguments = add_settings
+
+
+def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
+    experiment, execution = read_settings(arguments)
+    from nanochat.hardware import doctor
+    from nanochat.hardware.doctor import Finding
+    from nanochat.runtime import Runtime, choose_runtime
+
+    @cache
+    def runtime() -> Runtime:
+        return choose_runtime(execution, 0)
+
+    def store() -> Finding:
+        opened = open_store(execution.store, for_writing=True, cloud=known_cloud(execution.cloud))
+        return Finding("ok", f"{opened.uri} takes a write and gives it back")
+
+    def tracking() -> Finding:
+        if not execution.tracking:
+            return Finding("ok", "off")
+        view = MlflowView()
+        view.check_uri()
+        view.client.search_experiments(max_results=1)  # /health answers even where the API refuses
+        return Finding("ok", f"{view.uri} answers")
+
+    checks: dict[str, tuple[Callable[[], Finding], str]] = {
+        "device": (lambda: doctor.device(runtime()), "Check nvidia-smi, and that torch is built for this card."),
+        "driver": (doctor.driver, "Reinstall the NVIDIA driver, or reboot after an upgrade."),
+        "precision": (lambda: doctor.precision(runtime()), "Try --dtype float32."),
+        "attention": (lambda: doctor.attention(runtime(), experiment), "Try --attention sdpa."),
+        "compiler": (lambda: doctor.compiler(runtime()), "Mend the C++ compiler, or train with --compile 0."),
+        "disk": (lambda: doctor.disk(experiment), "Set NANOCHAT_HOME to a folder that you can write."),
+        "store": (store, "Give another --store."),
+        "tracking": (
+            tracking,
+            "Check MLFLOW_TRACKING_URI; a 403 means that the server needs MLFLOW_SERVER_ALLOWED_HOSTS. "
+            "Training works meanwhile, and `nanochat sync` catches up.",
+        ),
+    }
+    findings: dict[str, Finding] = {}
+    for name, (check, remedy) in checks.items():
+        if name in ("precision", "attention", "compiler") and findings["device"].status == "fail":
+            continue
+        finding = findings[name] = doctor.examine(check, remedy)
+        terminal.say(
+            f"{finding.status:<5} {name:<10} {finding.detail}",
+            {"warn": "yellow", "fail": "red"}.get(finding.status, ""),
+        )
+        if finding.remedy:
+            terminal.say(f"{'':<16} {finding.remedy}")
+    result = {
+        "ok": all(finding.status != "fail" for finding in findings.values()),
+        "checks": {name: {key: redact(text) for key, text in asdict(each).items()} for name, each in findings.items()},
+    }
+    if not result["ok"]:
+        raise Exit(EXIT_FAILED, result)
+    return result

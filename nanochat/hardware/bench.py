@@ -1,0 +1,120 @@
+"""Times the very step that `train` runs, on random tokens."""
+
+import statistics
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nanochat.config import Experiment
+from nanochat.data.loader import Loader
+from nanochat.model.kernel_choice import load_kernel
+from nanochat.optim import Lap, no_lap
+from nanochat.plan import Plan, rates_at
+from nanochat.runtime import Runtime, fp8_obstacle, peak_memory_bytes, synchronize
+from nanochat.train.meter import collector_off
+from nanochat.train.setup import new_state, settle_fp8
+from nanochat.train.step import train_step
+
+WARMUP_STEPS = 2
+RING_STEPS = 8  # of distinct batches
+PARTS = ("data", "forward", "backward", "communication", "optimizer")
+MATMUL_SIDES = {"cuda": (4096, 8192), "mps": (2048, 4096), "cpu": (1024, 2048)}
+
+
+def matmul_ceiling(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s that one device sustains on large square products for half a second."""
+    best = 0.0
+    for side in MATMUL_SIDES[device.type]:
+        a, b, out = (torch.randn(side, side, device=device, dtype=dtype) for _ in range(3))
+        torch.mm(a, b, out=out)
+        synchronize(device)
+        began, count = time.perf_counter(), 0
+        while time.perf_counter() - began < 0.5:
+            torch.mm(a, b, out=out)
+            synchronize(device)
+            count += 1
+        best = max(best, count * 2 * side**3 / (time.perf_counter() - began))
+    return best
+
+
+class Bench:
+    def __init__(self, experiment: Experiment, plan: Plan, runtime: Runtime) -> None:
+        self._experiment, self._plan, self._runtime = experiment, plan, runtime
+        self._state, self.choices = new_state(experiment, plan, runtime)
+        settle_fp8(self._state, self.choices, experiment, plan)
+        rows = plan.total_batch_size // experiment.max_seq_len
+        shape = (RING_STEPS * rows, experiment.max_seq_len + 1)
+        tokens = np.random.default_rng(0).integers(experiment.vocab_size, size=shape, dtype=np.uint32)
+        self._loader = Loader(tokens, rows, runtime.device, runtime.ranks)
+
+    def measure(self, steps: int) -> dict[str, Any]:
+        began = time.perf_counter()
+        self._seconds(WARMUP_STEPS)
+        warmup_s, seconds = time.perf_counter() - began, statistics.median(self._seconds(steps))
+        tok_per_sec = self._plan.total_batch_size / seconds
+        flops, peak = tok_per_sec * self._plan.flops_per_token, self.choices["peak_flops"]
+        return {
+            "tok_per_sec": tok_per_sec,
+            "step_s": seconds,
+            "flops_per_sec": flops,
+            "mfu": peak and flops / peak,
+            "warmup_s": warmup_s,
+            "micro_batch_rows": self._state.passes.rows,
+            "peak_memory_gb": peak_memory_bytes(self._runtime.device) / 1e9,
+        }
+
+    def split(self, steps: int) -> dict[str, float]:
+        """Seconds a step in each part. Waiting for the device after each makes their sum exceed a real step."""
+        totals, last = defaultdict[str, float](float), time.perf_counter()
+
+        def lap(part: str) -> None:
+            nonlocal last
+            synchronize(self._runtime.device)
+            totals[part] += (now := time.perf_counter()) - last
+            last = now
+
+        self._seconds(steps, lap)
+        return {part: totals[part] / steps for part in PARTS}
+
+    def profile(self, path: Path) -> None:
+        with torch.profiler.profile() as profiler:
+            self._seconds(1)
+        if self._runtime.ranks.leader:
+            profiler.export_chrome_trace(str(path))
+
+    def variants(self, steps: int) -> list[dict[str, Any]]:
+        """Whole steps with each attention kernel that passed its check, and with FP8 the other way."""
+        model, runtime = self._state.model, self._runtime
+        kernel, fp8, rows = model.kernel, model.fp8, []
+        trials = self.choices["attention_trials"]
+        working = {each["kernel"] for each in trials if each["layers"] == "windowed"} - {
+            each["kernel"] for each in trials if "problem" in each
+        }
+        names = runtime.ranks.from_leader(sorted(working - {self.choices["attention"]}))
+        cases = [(name, load_kernel(name, runtime.device, runtime.dtype), fp8) for name in names]
+        if not fp8_obstacle(runtime.device, runtime.dtype):
+            cases.append((self.choices["attention"], kernel, not fp8))
+        for name, model.kernel, with_fp8 in cases:
+            model.use_fp8(with_fp8)
+            self._state.passes.forget_graphs()
+            rows.append({"attention": name, "fp8": with_fp8, "tok_per_sec": self.measure(steps)["tok_per_sec"]})
+        model.kernel = kernel
+        model.use_fp8(fp8)
+        return rows
+
+    def _seconds(self, steps: int, lap: Lap = no_lap) -> list[float]:
+        times, state = [], self._state
+        with collector_off():
+            for _ in range(steps):
+                began, rates = (
+                    time.perf_counter(),
+                    rates_at(state.step % self._plan.num_iterations, self._experiment, self._plan),
+                )
+                train_step(state, *self._loader.batch(state.step % RING_STEPS), rates, lap)
+                synchronize(self._runtime.device)
+                times.append(time.perf_counter() - began)
+        return times

@@ -1,0 +1,106 @@
+"""Builds the train state, measuring wherever there is a choice. `train` and `bench` both start here."""
+
+import logging
+import time
+from typing import Any
+
+import torch
+
+from nanochat.config import AUTO, Experiment
+from nanochat.model import fp8
+from nanochat.model.gpt import GPT, seeded_model
+from nanochat.model.kernel_choice import choose_kernel
+from nanochat.optim import Optimizer
+from nanochat.plan import Plan, model_config, rates_at
+from nanochat.runtime import Runtime, configure_torch, synchronize
+from nanochat.train.passes import Passes, micro_batch_rows
+from nanochat.train.state import TrainState
+from nanochat.train.step import train_step
+
+AUTO_BATCH_TOKENS = {"cuda": 2**17, "mps": 2**13, "cpu": 2**12}  # more than this gains no speed
+FP8_MUST_GAIN = 1.02  # its rounding is not worth a gain that may be noise
+FP8_TRIAL_STEPS = 3
+
+log = logging.getLogger(__name__)
+
+
+def new_state(experiment: Experiment, plan: Plan, runtime: Runtime) -> tuple[TrainState, dict[str, Any]]:
+    """The state at step 0, and a description of every choice made."""
+    configure_torch(runtime)
+    config, ranks = model_config(experiment), runtime.ranks
+    model = seeded_model(config, experiment.seed)
+    own_rows = len(
+        range(plan.total_batch_size // config.context)[ranks.share_of(plan.total_batch_size // config.context)]
+    )
+    device_batch = (
+        _auto_device_batch(model, plan, runtime) if runtime.device_batch_size == AUTO else runtime.device_batch_size
+    )
+    rows = micro_batch_rows(own_rows, device_batch)
+
+    attention = choose_kernel(runtime.attention, config, rows, runtime.device, runtime.dtype)
+    model.place(runtime.device, runtime.dtype, attention.kernel)
+    optimizer = Optimizer(model, experiment, plan.batch_lr_scale, ranks)
+    if runtime.compile:
+        model.compile_regions()
+        optimizer.compile()
+
+    choices = runtime.describe()
+    choices |= {"attention": attention.name, "attention_trials": attention.trials}
+    timed = any("ms" in trial for trial in attention.trials)
+    choices["reasons"]["attention"] = (
+        "as asked"
+        if runtime.attention != "auto"
+        else "the fastest that passed its check"
+        if timed
+        else "the only one here"
+    )
+    if runtime.fp8 is not False and config.context % fp8.ALIGNMENT:
+        log.warning("FP8 needs a --max-seq-len that is a multiple of %d, so this run does without it.", fp8.ALIGNMENT)
+        choices["fp8"], choices["reasons"]["fp8"] = False, "the context is not aligned"
+    model.use_fp8(bool(choices["fp8"]))
+    choices |= {"micro_batch_rows": rows, "accumulation": -(-own_rows // rows)}
+    return TrainState(model, optimizer, Passes(model, rows, runtime.cuda_graphs), runtime.compile), choices
+
+
+def settle_fp8(state: TrainState, choices: dict[str, Any], experiment: Experiment, plan: Plan) -> None:
+    """For `--fp8 auto`: time whole steps both ways on all ranks together, then put the state back to step 0."""
+    if state.ranks.from_leader(choices["fp8"]) is not None:
+        return
+    initial = {
+        file: {name: t.to("cpu", copy=True) for name, t in named.items()} for file, named in state.tensors().items()
+    }
+    seconds = {}
+    for on in (False, True):
+        state.model.use_fp8(on)
+        seconds[on] = state.ranks.from_leader(_seconds_per_step(state, experiment, plan))
+    tensors = state.tensors()
+    for file, named in tensors.items():
+        for name, tensor in named.items():
+            tensor.copy_(initial[file][name])
+    state.adopt(tensors, 0)
+
+    choices["fp8"] = seconds[False] / seconds[True] >= FP8_MUST_GAIN
+    choices["reasons"]["fp8"] = f"a step took {seconds[True]:.3f} s with it and {seconds[False]:.3f} s without"
+    state.model.use_fp8(choices["fp8"])
+
+
+def _seconds_per_step(state: TrainState, experiment: Experiment, plan: Plan) -> float:
+    rows, device = plan.total_batch_size // experiment.max_seq_len, state.model.device
+    tokens = torch.randint(experiment.vocab_size, (rows, experiment.max_seq_len))[state.ranks.share_of(rows)].to(device)
+    times = []
+    for _ in range(FP8_TRIAL_STEPS):  # the first compiles
+        began = time.perf_counter()
+        train_step(state, tokens, tokens, rates_at(0, experiment, plan))
+        synchronize(device)
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def _auto_device_batch(model: GPT, plan: Plan, runtime: Runtime) -> int:
+    """A first guess. If it is too high, running out of memory halves it, at the price of compiling again."""
+    config, tokens = model.config, AUTO_BATCH_TOKENS[runtime.device.type]
+    if runtime.device.type == "cuda":
+        spare = 0.9 * torch.cuda.mem_get_info(runtime.device)[0] - 12 * plan.total_params - 4e9  # state, and logits
+        values_kept_per_token = config.depth * config.width * (20 if runtime.compile else 40)
+        tokens = min(tokens, int(spare / (values_kept_per_token * runtime.dtype.itemsize)))
+    return 1 << (max(tokens // config.context, 1).bit_length() - 1)

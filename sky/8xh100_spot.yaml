@@ -1,0 +1,27 @@
+# The d12 reference model on eight spot H100s; --num-nodes N gives N such machines. See docs/spot.md.
+#   sky launch sky/8xh100_spot.yaml        after a preemption, launch again to resume
+#   sky jobs launch sky/8xh100_spot.yaml   resumes by itself
+name: nanochat-8xh100
+workdir: .
+
+resources:
+  accelerators: H100:8
+  use_spot: true
+  disk_size: 256
+  any_of: [{infra: aws}, {infra: gcp}, {infra: azure}, {infra: nebius}]
+  job_recovery:
+    recover_on_exit_codes: [75]
+  autostop: {idle_minutes: 2, down: true, wait_for: jobs}
+
+# Change these with --env NAME=VALUE. Pass credentials with --secret NAME, never here.
+envs:
+  PRESET: h100_d12
+  SETTINGS: ""             # more flags for `nanochat train`, such as "--seed 1"
+  RUN_NAME: ""             # empty: derived from settings and code
+  STORE: s3                # your own private bucket; or s3://BUCKET/PREFIX
+  MLFLOW_TRACKING_URI: ""  # empty: bring the run home with `nanochat sync --store s3`
+  FLASH_ATTN_3: flash-attn-3  # a prebuilt wheel to try; empty for none
+  TIME_LIMIT: 1h           # for each attempt
+
+setup: timeout 20m bash entrypoints/spot_setup.sh
+run: exec bash entrypoints/spot_run.sh

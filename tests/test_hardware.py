@@ -1,0 +1,248 @@
+"""Kernel choice, precision, memory, `doctor` and `bench`, as far as a CPU can show them."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from helpers import QuietHandler, flags, serving, sigterm_after
+from nanochat import runtime
+from nanochat.model import fp8, kernel_choice
+from nanochat.model.attention import sdpa
+from nanochat.model.gpt import GPT
+from nanochat.train import meter, setup, state
+
+WIDE = {"aspect_ratio": 64, "dtype": "bfloat16"}  # wide enough for FP8
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """What is put here stands in for the kernels of those names."""
+    real, found = kernel_choice.load_kernel, {}
+    load = lambda name, *rest: found.get(name) or real(name, *rest)  # noqa: E731
+    monkeypatch.setattr(kernel_choice, "load_kernel", load)
+    monkeypatch.setattr("nanochat.train.job.load_kernel", load)
+    return found
+
+
+@pytest.fixture
+def fp8_on_cpu(monkeypatch):
+    monkeypatch.setattr(runtime, "fp8_obstacle", lambda *arguments: None)
+
+
+def runtime_of(summary):
+    return summary["attempts"][-1]["runtime"]
+
+
+def crashes(q, k, v, window):
+    raise RuntimeError("no kernel image is available")
+
+
+def test_kernels_that_crash_or_are_wrong_are_passed_over_and_recorded(cli, kernels):
+    kernels |= {
+        "fa3": crashes,
+        "fa2": lambda q, k, v, window: sdpa(q, k, v, q.size(1)),  # ignores the window
+        "torch-flash": lambda q, k, v, window: sdpa(q, k.detach() + 0 * k, v, window),  # right only going forward
+    }
+    cli.settings |= {"max_seq_len": 256, "total_batch_size": 512, "num_iterations": 2}
+    chosen = runtime_of(cli.train().json)
+    problems = {(trial["kernel"], trial["layers"]): trial.get("problem", "") for trial in chosen["attention_trials"]}
+    assert chosen["attention"].startswith("sdpa")
+    assert "no kernel image" in problems["fa3", "windowed"] and "dk is off" in problems["torch-flash", "full"]
+    assert "output is off" in problems["fa2", "windowed"] and not problems["fa2", "full"]
+    assert cli.train(run_name="forced", attention="fa2").refused("output is off")
+    assert cli.train(run_name="absent", attention="cudnn").refused("Ampere")
+
+
+def test_the_fastest_kernel_is_taken_for_each_kind_of_layer(cli, kernels, monkeypatch):
+    calls, clock = [], [0.0]
+
+    def costing(name, seconds):
+        def kernel(q, k, v, window):
+            clock[0] += seconds
+            calls.append((name, window))
+            return sdpa(q, k, v, window)
+
+        return kernel
+
+    kernels |= {"sdpa": costing("sdpa", 3), "fa2": costing("fa2", 2), "cudnn": costing("cudnn", 1)}
+    monkeypatch.setattr(kernel_choice, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
+    result = cli.train(max_seq_len=256, total_batch_size=512, num_iterations=1).json
+    assert runtime_of(result)["attention"] == "fa2, cudnn at full context"
+    assert calls[-2:] == [("fa2", 128), ("cudnn", 256)]
+
+
+def test_running_out_of_memory_halves_the_batch_and_loses_nothing(cli, monkeypatch):
+    cli.settings |= {"total_batch_size": 256, "dry_run": 1}
+    expected, real, passes = cli.train(run_name="small", device_batch_size=2).json, GPT.summed_loss, []
+
+    def limited(self, hidden, targets):
+        passes.append(len(hidden))
+        if len(hidden) > 2 and passes != [8, 4]:  # the first four rows get through, and leave gradients behind
+            raise torch.OutOfMemoryError
+        return real(self, hidden, targets)
+
+    monkeypatch.setattr(GPT, "summed_loss", limited)
+    result = cli.train(device_batch_size=8)
+    assert passes[:4] == [8, 4, 4, 2] and result.json["weights_sha256"] == expected["weights_sha256"]
+    assert "DOES NOT FIT" in result.err and result.json["projection"]["device_batch_size"] == 2
+    monkeypatch.setattr(GPT, "summed_loss", lambda *arguments: limited(None, range(9), None))
+    assert "Not even one row" in cli.train(run_name="huge").err
+
+
+def test_the_device_batch_can_be_left_to_the_machine(cli):
+    assert (
+        runtime_of(cli.train(device_batch_size="auto", total_batch_size=8192, num_iterations=1).json)[
+            "micro_batch_rows"
+        ]
+        == 128
+    )
+
+
+def test_fp16_backs_its_scale_off_without_losing_a_step_and_saves_it(cli, home, monkeypatch):
+    monkeypatch.setattr(state, "FIRST_LOSS_SCALE", 2.0**40)
+    with sigterm_after(3):
+        cli.train(dtype="float16")
+    scale = load_file(home / cli.show()["checkpoint"] / "optimizer.safetensors")["loss_scale"]
+    assert 2**10 < scale < 2**40
+    result = cli.train(dtype="float16").json
+    assert result["weights_sha256"] == cli.train(run_name="whole", dtype="float16").json["weights_sha256"]
+    assert result["val_bpb"] == pytest.approx(cli.train(run_name="float32").json["val_bpb"], abs=0.005)
+
+
+def test_a_run_changes_precision_at_each_resume(cli):
+    for step, dtype in enumerate(("float16", "bfloat16", "float32"), 1):
+        with sigterm_after(step):
+            assert cli.train(dtype=dtype).code == 75
+    assert cli.train(dtype="float16").json["val_bpb"] == pytest.approx(
+        cli.train(run_name="whole").json["val_bpb"], abs=0.01
+    )
+
+
+def test_fp8_trains_to_within_two_percent_of_bf16_and_shares_its_checkpoint(cli, fp8_on_cpu, monkeypatch):
+    cli.settings |= WIDE | {
+        "num_iterations": 40,
+        "eval_every": 40,
+        "device_batch_size": 4,
+        "matrix_lr": 0.5,
+        "unembedding_lr": 0.5,
+    }
+    plain, real, products = cli.train(run_name="bf16").json, fp8._product, []
+    monkeypatch.setattr(
+        fp8,
+        "_product",
+        lambda a, s, b, *rest, **options: products.append((a.dtype, b.dtype)) or real(a, s, b, *rest, **options),
+    )
+    with sigterm_after(39):
+        cli.train(fp8=1)
+    e4m3, e5m2 = torch.float8_e4m3fn, torch.float8_e5m2
+    maps = 39 * 2 * 4  # steps, layers, large maps; evaluation adds none
+    assert (products.count((e4m3, e4m3)), products.count((e5m2, e4m3)), len(products)) == (maps, 2 * maps, 3 * maps)
+    result = cli.train(fp8=0).json
+    assert plain["loss"] < 4 and result["loss"] == pytest.approx(plain["loss"], rel=0.02)
+    assert result["val_bpb"] == pytest.approx(plain["val_bpb"], rel=0.02)
+
+
+def test_fp8_gradients_are_close_to_exact_ones():
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 16, 128, requires_grad=True), torch.randn(256, 128, requires_grad=True)
+    direction = torch.randn(2, 16, 256)
+    ours, exact = ([y, *torch.autograd.grad(y, (x, weight), direction)] for y in (fp8.linear(x, weight), x @ weight.T))
+    assert all((a - b).norm() / b.norm() < 0.08 for a, b in zip(ours, exact, strict=True))
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(2304, 768), (768, 3072)])
+def test_fp8_layouts_pass_cudas_checks(outputs, inputs):
+    x = torch.empty(4096, inputs, device="meta", dtype=torch.bfloat16, requires_grad=True)
+    weight = torch.empty(outputs, inputs, device="meta", requires_grad=True)
+    fp8.linear(x, weight).sum().backward()
+    assert (x.grad.dtype, weight.grad.dtype) == (torch.bfloat16, torch.float32)
+    x, weight = (each.detach().to(torch.float8_e4m3fn) for each in (x, weight))
+    with pytest.raises(RuntimeError, match="col_major"):  # so the checks are really made
+        torch._scaled_mm(x, weight.T.contiguous(), *torch.ones(2, device="meta"), out_dtype=torch.bfloat16)
+
+
+def test_fp8_says_so_where_it_is_unsupported(cli):
+    result = cli.train(fp8=1, **WIDE)
+    assert "FP8 is off" in result.err and runtime_of(result.json)["fp8"] is False
+
+
+@pytest.mark.parametrize(("seconds_with", "kept"), [(0.9, True), (0.99, False), (2.4, False)])
+def test_fp8_auto_keeps_it_only_if_steps_are_faster_and_its_trial_leaves_no_trace(
+    cli, fp8_on_cpu, monkeypatch, seconds_with, kept
+):
+    real = setup._seconds_per_step
+    monkeypatch.setattr(
+        setup, "_seconds_per_step", lambda state, *rest: real(state, *rest) and (seconds_with if state.model.fp8 else 1)
+    )
+    cli.settings |= WIDE | {"num_iterations": 2}
+    result = cli.train(fp8="auto").json
+    assert runtime_of(result)["fp8"] is kept
+    assert result["weights_sha256"] == cli.train(run_name="told", fp8=kept).json["weights_sha256"]
+
+
+@pytest.mark.parametrize(("peak", "warned"), [(1e15, True), (1.0, False), (None, False)])
+def test_low_mfu_is_warned_of_with_its_likely_cause(cli, monkeypatch, peak, warned):
+    real = runtime.Runtime.describe
+    monkeypatch.setattr(runtime.Runtime, "describe", lambda self: real(self) | {"peak_flops": peak})
+    result = cli.train(num_iterations=meter.STEPS_TO_JUDGE_MFU + 1, dtype="bfloat16", eval_every=-1)
+    assert ("likely cause: no torch.compile" in result.err) == warned
+    assert (result.json["mfu"] is None) == (peak is None)
+
+
+def test_cuda_graphs_are_refused_off_cuda(cli):
+    assert cli.train(cuda_graphs=1).refused("--cuda-graphs")
+
+
+def test_bench_times_the_step_of_train_without_any_data(cli, home, monkeypatch):
+    from nanochat.hardware import bench
+    from nanochat.train import pretrain
+
+    assert bench.train_step is pretrain.train_step and bench.new_state is pretrain.new_state
+    monkeypatch.setitem(bench.MATMUL_SIDES, "cpu", (256,))
+    result = cli("bench", "--json", "--profile", *flags(cli.settings | {"data": "climbmix", "compile": 0})).json
+    flops = cli("plan", "--json", *flags(cli.settings)).json["flops_per_token"]
+    assert result["ceiling_share"] == pytest.approx(result["tok_per_sec"] * flops / result["matmul_ceiling_flops"])
+    assert list(result["split_s"]) == ["data", "forward", "backward", "communication", "optimizer"]
+    assert json.loads(Path("trace.json").read_text())["traceEvents"] and not list(home.glob("downloads"))
+
+
+def test_bench_compares_kernels_and_fp8(cli, kernels, fp8_on_cpu, monkeypatch):
+    from nanochat.hardware import bench
+
+    kernels["fa2"] = lambda *arguments: sdpa(*arguments)
+    monkeypatch.setattr(bench, "load_kernel", kernel_choice.load_kernel)
+    monkeypatch.setattr(bench, "fp8_obstacle", runtime.fp8_obstacle)
+    monkeypatch.setitem(bench.MATMUL_SIDES, "cpu", (256,))
+    variants = cli("bench", "--json", "--steps", 1, *flags(cli.settings | WIDE | {"compile": 0})).json["variants"]
+    assert {"fa2", "sdpa"} <= {each["attention"] for each in variants} and sum(each["fp8"] for each in variants) == 1
+
+
+@pytest.mark.slow
+def test_doctor_on_a_healthy_machine(cli, tracking):
+    checks = cli("doctor", "--json", *flags(cli.settings | {"tracking": 1})).json["checks"]
+    assert {checks[name]["status"] for name in ("attention", "compiler", "disk", "store", "tracking")} == {"ok"}
+
+
+def test_doctor_gives_each_fault_its_remedy(cli, monkeypatch):
+    class Forbidding(QuietHandler):
+        def do_POST(self):
+            self.reply(403)
+
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    faults = {"tracking": 1, "store": "/dev/null/runs", "num_iterations": 10**13}
+    with serving(Forbidding) as url:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", url.replace("//", "//me:secret-word@"))
+        result = cli("doctor", "--json", *flags(cli.settings | faults))
+    checks = json.loads(result.out)["checks"]
+    assert result.code == 1 and "secret-word" not in result.out + result.err
+    assert list(checks) == ["device", "driver", "precision", "attention", "compiler", "disk", "store", "tracking"]
+    for name, remedy in {
+        "compiler": "g++",
+        "disk": "NANOCHAT_HOME",
+        "store": "--store",
+        "tracking": "ALLOWED_HOSTS",
+    }.items():
+        assert checks[name]["status"] != "ok" and remedy in checks[name]["detail"] + checks[name]["remedy"]
