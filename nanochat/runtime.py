@@ -34,7 +34,7 @@ PEAK_TFLOPS = {
     "V100": 125,
 }
 # Work at which compiling repays itself: a few minutes of it uncompiled.
-COMPILE_FROM_FLOPS = {"cuda": 1e16, "cpu": 2e13}
+COMPILE_FROM_FLOPS = {"cuda": 1e16, "cpu": 4e13}
 
 
 log = logging.getLogger(__name__)

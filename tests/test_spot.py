@@ -341,7 +341,9 @@ def test_soak_fifty_kills_on_a_bad_store(cli, s3, wipe, tracking, tmp_path):
             process.wait_until(lambda: len(s3.requests) >= target)
         else:  # training, with a save under way most of the time
             wait_for(lambda: process.poll() is not None or "tok/s" in process.output)
-            time.sleep(rng.uniform(0, 1.2))
+            target = len(s3.requests) + rng.randint(1, 45)  # a save takes about 25
+            process.wait_until(lambda: len(s3.requests) >= target)
+            time.sleep(rng.uniform(0, 0.1))
         assert process.poll() is None, process.output
         process.kill()
         process.wait()

@@ -143,5 +143,5 @@ def test_the_printed_link_opens_a_table_with_val_bpb_and_cost(cli, tracking, mon
         page.route(lambda address: not address.startswith(url), lambda route: route.abort())
         page.goto(re.search(r"http://\S+board", result.err)[0])
         for metric in ("val_bpb", "cost_usd"):
-            shown = page.locator(f'.ag-row [col-id$="{metric}"]')
+            shown = page.locator(f'.ag-row [col-id="metrics.`{metric}`"]')
             expect(shown).to_contain_text(f"{result.json[metric]:.8f}"[:3], timeout=60_000)

@@ -50,6 +50,9 @@ def _measure(
         terminal.say(f"model      depth {experiment.depth}, {plan.total_batch_size:,} tokens a step")
         terminal.on_event({"type": "runtime", **bench.choices})
         result = bench.measure(arguments.steps)
+        ceiling = max(
+            ceiling, sum(ranks.gather(matmul_ceiling(runtime.device, runtime.dtype)))
+        )  # shared machines drift
         result |= {"matmul_ceiling_flops": ceiling, "ceiling_share": result["flops_per_sec"] / ceiling}
         result |= {"split_s": bench.split(min(arguments.steps, 3)), "runtime": bench.choices}
         if arguments.profile:
