@@ -8,6 +8,7 @@ dependencies:
       - torch==2.13.0
       - mlflow==3.18.2
       - boto3==1.45.8
+      - matplotlib==3.11.2
       - numpy==2.4.6
       - pyarrow==26.0.1
       - PyYAML==6.0.5
@@ -15,4 +16,5 @@ dependencies:
       - rich==15.0.0
       - rustbpe==0.1.0
       - safetensors==0.8.0
+      - scipy==1.17.1
       - tiktoken==0.14.0

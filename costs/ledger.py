@@ -1,22 +1,68 @@
-"""Dollars from time and price."""
+"""Dollars from time and price. None is unknown, which is never the same as free."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+PARTS = ("setup", "data", "compile", "training", "evaluation", "checkpointing", "lost")
+LEFT_OUT = "the idle minutes before teardown, a jobs controller, disks and storage, and AWS's first-hour refund"
 
 
 @dataclass(frozen=True)
-class Usage:
-    """Time on one machine. A price of None is unknown, which is not the same as free."""
+class Entry:
+    """One attempt. Prices are dollars an hour for one machine."""
 
-    seconds: float
+    seconds: Mapping[str, float]  # by part
     price_per_hour: float | None
+    nodes: int = 1
+    on_demand_per_hour: float | None = None
+    transfer_gb: float = 0.0
+    price_per_gb: float = 0.0
+
+    @property
+    def wall_s(self) -> float:
+        return sum(self.seconds.values())
+
+    @property
+    def transfer_usd(self) -> float:
+        return self.transfer_gb * self.price_per_gb
+
+    @property
+    def cost_usd(self) -> float | None:
+        return total([dollars(self.wall_s, self.price_per_hour, self.nodes), self.transfer_usd])
 
 
-def total_cost(usages: Iterable[Usage]) -> float | None:
-    """The sum in dollars, or None if any price is unknown."""
-    total = 0.0
-    for usage in usages:
-        if usage.price_per_hour is None:
-            return None
-        total += usage.seconds / 3600 * usage.price_per_hour
-    return total
+def dollars(seconds: float, price_per_hour: float | None, nodes: int = 1) -> float | None:
+    return None if price_per_hour is None else seconds / 3600 * price_per_hour * nodes
+
+
+def total(amounts: Iterable[float | None]) -> float | None:
+    amounts = list(amounts)
+    return None if None in amounts or not amounts else sum(amount or 0.0 for amount in amounts)
+
+
+def statement(entries: Sequence[Entry]) -> dict[str, Any]:
+    """Time and dollars by part; with `transfer_usd`, the parts sum to the whole."""
+    cost, transfer = total(entry.cost_usd for entry in entries), sum(entry.transfer_usd for entry in entries)
+    on_demand = total(
+        total([dollars(e.wall_s - e.seconds.get("lost", 0), e.on_demand_per_hour, e.nodes), e.transfer_usd])
+        for e in entries
+    )
+    return {
+        "wall_s": sum(entry.wall_s for entry in entries),
+        "cost_usd": cost,
+        "parts": {
+            part: {
+                "seconds": sum(entry.seconds.get(part, 0.0) for entry in entries),
+                "usd": total(
+                    dollars(entry.seconds.get(part, 0.0), entry.price_per_hour, entry.nodes) for entry in entries
+                ),
+            }
+            for part in PARTS
+        },
+        "transfer_gb": sum(entry.transfer_gb for entry in entries),
+        "transfer_usd": transfer,
+        "on_demand_usd": on_demand,
+        "saving_usd": None if cost is None or on_demand is None else on_demand - cost,
+        "left_out": LEFT_OUT,
+    }

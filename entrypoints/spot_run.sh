@@ -8,7 +8,7 @@ python="$HOME/nanochat-venv/bin/python"
   fail "STORE is '$STORE', which would vanish with the VM. Use s3, or s3://BUCKET/PREFIX."
 [[ $TIME_LIMIT =~ ^[0-9.]*[1-9][0-9.]*[smhd]$ ]] || fail "TIME_LIMIT is '$TIME_LIMIT'. Use a duration such as 90m or 2h."
 
-flags=(--preset "$PRESET" --store "$STORE" --max-stalled-attempts 5)
+flags=(--preset "$PRESET" --store "$STORE" --market "$MARKET" --max-stalled-attempts 5)
 [[ -z $RUN_NAME ]] || flags+=("--run-name=$RUN_NAME")
 [[ -n $MLFLOW_TRACKING_URI ]] || flags+=(--tracking 0)
 if ((${SKYPILOT_NUM_NODES:-1} > 1)); then

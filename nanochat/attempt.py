@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from nanochat.config import NEVER
-from nanochat.errors import Interrupted, RunFailed, StoreUnavailable, UserError
+from nanochat.errors import BudgetReached, Interrupted, RunFailed, StoreUnavailable, UserError
 from nanochat.journal import Event, Journal, format_events, storable
 from nanochat.run import ATTEMPTS, AttemptLog, History, Run
 from nanochat.stop import Stop
@@ -47,7 +47,7 @@ class Attempt(Participant):
         number = run.claim_attempt(kind, **info)
         journal = Journal(run.store, run.attempt_folder(number, kind))
         super().__init__(stop, run.history(), AttemptLog(number, storable(info), []), journal, kind)
-        self.run, self.superseded = run, False
+        self.run, self.superseded, self._transferred = run, False, 0
 
     def flush(self) -> None:
         """Store the journal, and raise Superseded if this attempt is no longer the run's writer."""
@@ -66,7 +66,7 @@ class Attempt(Participant):
         stalled, reached = 0, 0
         for attempt in self._earlier:
             saved = [event["step"] for event in attempt.events if event["type"] in ("checkpoint", "resume")]
-            failed = (attempt.last("end") or {}).get("status") == "failed"
+            failed = (attempt.last("end") or {}).get("status") in ("failed", "stopped")
             stalled = 0 if failed or max(saved, default=0) > reached or attempt.last("core_task") else stalled + 1
             reached = max([reached, *saved])
         if limit != NEVER and stalled >= limit:
@@ -93,7 +93,7 @@ class Attempt(Participant):
         try:
             yield
         except (Interrupted, Superseded, StoreUnavailable) as error:
-            status, reason = "interrupted", str(error)
+            status, reason = "stopped" if isinstance(error, BudgetReached) else "interrupted", str(error)
             self.check_is_writer()  # not resumable: a relaunch would take the run back
             raise
         except BaseException as error:
@@ -104,6 +104,7 @@ class Attempt(Participant):
             raise
         finally:
             ended.set()
+            self._note_transfers()
             self.journal.append("end", status=status, reason=reason)
             try:
                 patiently(self.journal.flush, END_PATIENCE_S if status == "finished" else 0)
@@ -112,9 +113,15 @@ class Attempt(Participant):
                     raise
                 log.warning("The end of the journal was not stored: %s", error)
 
+    def _note_transfers(self) -> None:
+        if (transferred := self.run.store.transferred) != self._transferred:
+            self._transferred = transferred
+            self.journal.append("transfer", bytes=transferred)
+
     def _beat(self, ended: threading.Event) -> None:
         failing = False
         while not ended.wait(HEARTBEAT_S):
+            self._note_transfers()
             events = self.journal.events
             if not events or time.time() - events[-1]["time"] > HEARTBEAT_S / 2:
                 self.journal.append("heartbeat")

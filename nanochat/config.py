@@ -155,7 +155,15 @@ class Execution:
 
     tracking: bool = setting(True, "log to MLflow, at MLFLOW_TRACKING_URI or else in ./mlflow.db")
     upload_checkpoint: bool = setting(False, "also log the final checkpoint as an MLflow artifact")
-    price_per_hour: float | None = setting(None, "dollars per hour for this machine; unknown by default", at_least=0)
+    price_per_hour: float | None = setting(
+        None, "dollars an hour for one machine; by default looked up, or unknown", at_least=0
+    )
+    market: str | None = setting(
+        None, "for the price lookup, where the cloud does not say", choices=("spot", "on-demand")
+    )
+    max_dollars: float | None = setting(None, "save and stop at this cost, over all attempts", above=0)
+    max_hours: float | None = setting(None, "save and stop at this wall time, over all attempts", above=0)
+    report: bool = setting(True, "write report.md when the run finishes")
     dry_run: bool = setting(False, "end by projecting the full-length run from the steps measured")
 
     def __post_init__(self) -> None:

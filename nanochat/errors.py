@@ -2,6 +2,7 @@
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
+EXIT_STOPPED = 3  # by a budget; not 75, so that nothing relaunches it
 EXIT_RESUMABLE = 75  # EX_TEMPFAIL
 
 
@@ -41,6 +42,10 @@ class StoreUnavailable(OSError):
 
 class Interrupted(BaseException):
     """A request to stop. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+
+class BudgetReached(Interrupted):
+    """A stop that only a higher limit ends."""
 
 
 def require_format(found: object, supported: int, what: str) -> None:

@@ -14,7 +14,8 @@ from torch import Tensor
 from nanochat.errors import Interrupted, RankLost, RunFailed, UserError
 
 STEP_TIMEOUT = timedelta(minutes=10)  # also covers one rank compiling for longer than another
-CONTROL_TIMEOUT = timedelta(hours=1)  # the others wait here while one downloads, packs or saves
+CONTROL_TIMEOUT = timedelta(minutes=20)  # the others wait here while one saves
+PATIENT_TIMEOUT = timedelta(hours=2)  # and here while one downloads and packs
 
 T = TypeVar("T")
 Wait = Callable[[], object]
@@ -25,6 +26,7 @@ class Ranks:
     rank: int = 0
     size: int = 1
     control: Any = None  # a group on the CPU, so that agreeing never waits for a GPU
+    patient_control: Any = None
 
     @property
     def leader(self) -> bool:
@@ -34,18 +36,18 @@ class Ranks:
         """This rank's part of so many things. The parts may differ by one, and may be empty."""
         return slice(-(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size))
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, patient: bool = False) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
             with _talking():
-                dist.all_gather_object(values, value, group=self.control)
+                dist.all_gather_object(values, value, group=self.patient_control if patient else self.control)
         return values
 
     def from_leader(self, value: T) -> T:
         return self.gather(value)[0] if self.size > 1 else value
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self, patient: bool = False) -> Iterator[None]:
         """Around work that each rank does alone: if it stops or is refused on any, it is on all."""
         error: BaseException | None = None
         try:
@@ -54,7 +56,7 @@ class Ranks:
             if self.size == 1:
                 raise
             error = raised
-        if first := next(filter(None, self.gather(error)), None):
+        if first := next(filter(None, self.gather(error, patient)), None):
             raise first
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -110,7 +112,9 @@ def joined(device: str) -> Iterator[Ranks]:
         dist.init_process_group(
             "nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size, timeout=STEP_TIMEOUT
         )
-        ranks = Ranks(rank, size, dist.new_group(backend="gloo", timeout=CONTROL_TIMEOUT))
+        ranks = Ranks(
+            rank, size, *(dist.new_group(backend="gloo", timeout=t) for t in (CONTROL_TIMEOUT, PATIENT_TIMEOUT))
+        )
 
     def outlast_the_leader() -> None:
         """Launchers kill every rank soon after one exits, and the leader may still be saving."""

@@ -37,6 +37,7 @@ class History:
     record: dict[str, Any]
     attempts: list[AttemptLog]
     evaluations: list[AttemptLog]  # by `nanochat eval`; they change neither status nor cost
+    repriced: dict[int, dict[str, Any]]  # by attempt: what replaces its own billing
 
     def results(self, kind: str) -> Iterator[Event]:
         """From training and from later evaluations."""
@@ -105,17 +106,26 @@ class Run:
             record = self._read_json(f"{self.folder}/run.json")
         except FileNotFoundError:
             return None
-        return History(record, self._read_logs(ATTEMPTS), self._read_logs(EVALUATIONS))
+        sizes = dict(sorted(self.store.sizes(self.folder).items()))
+        corrections = (self._read_json(f"{self.folder}/{name}") for name in sizes if name.startswith("prices/"))
+        repriced = {int(number): price for each in corrections for number, price in each["attempts"].items()}
+        return History(record, self._read_logs(ATTEMPTS, sizes), self._read_logs(EVALUATIONS, sizes), repriced)
 
-    def _read_logs(self, kind: str) -> list[AttemptLog]:
+    def reprice(self, prices: dict[int, dict[str, Any]]) -> None:
+        """Journals never change, so a correction is a file of its own, and later ones take precedence."""
+        correction, number = json_bytes({"format": FORMAT, "time": time.time(), "attempts": prices}), 1
+        while not self._create(f"{self.folder}/prices/{number:04d}.json", correction):
+            number += 1
+
+    def _read_logs(self, kind: str, sizes: dict[str, int]) -> list[AttemptLog]:
         logs: dict[int, AttemptLog] = {}
-        for name, size in sorted(self.store.sizes(f"{self.folder}/{kind}").items()):
-            key = f"{self.folder}/{kind}/{name}"
-            if match := re.fullmatch(r"(\d+)/attempt\.json", name):
+        for name, size in sizes.items():
+            key = f"{self.folder}/{name}"
+            if match := re.fullmatch(rf"{kind}/(\d+)/attempt\.json", name):
                 if key not in self._infos:
                     self._infos[key] = self._read_json(key)
                 logs[int(match[1])] = AttemptLog(int(match[1]), self._infos[key], [])
-            elif (match := re.fullmatch(r"(\d+)/journal-\d+\.jsonl", name)) and int(match[1]) in logs:
+            elif (match := re.fullmatch(rf"{kind}/(\d+)/journal-\d+\.jsonl", name)) and int(match[1]) in logs:
                 if key not in self._segments or self._segments[key][0] != size:
                     self._segments[key] = size, parse_events(self.store.read(key))
                 logs[int(match[1])].events.extend(self._segments[key][1])

@@ -161,9 +161,13 @@ def _choose_compile(wanted: bool | None, device: torch.device, flops: float) -> 
         return wanted, "as asked"
     if obstacle:
         return False, obstacle
-    if flops < COMPILE_FROM_FLOPS[device.type]:
+    if not repays_compiling(device.type, flops):
         return False, "too short a run to repay it"
     return True, "the run is long enough to repay it"
+
+
+def repays_compiling(device_type: str, flops: float) -> bool:
+    return device_type in COMPILE_FROM_FLOPS and flops >= COMPILE_FROM_FLOPS[device_type]
 
 
 def compile_obstacle(device: torch.device) -> str | None:

@@ -18,19 +18,19 @@ class Stop:
 
     def __init__(self) -> None:
         self.reason: str | None = None
-        self.requested_at: float | None = None
+        self._kind = Interrupted
         self.save_wanted = threading.Event()  # a request to save and carry on
         self._raise_at_once = False
 
-    def request(self, reason: str) -> None:
+    def request(self, reason: str, kind: type[Interrupted] = Interrupted) -> None:
         if self.reason is None:
-            self.reason, self.requested_at = reason, time.time()
+            self._kind, self.reason = kind, reason
             if self._raise_at_once:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def check(self) -> None:
         if self.reason is not None:
-            raise Interrupted(self.reason)
+            raise self._kind(self.reason)
 
     @contextmanager
     def on_signals(self) -> Iterator[None]:

@@ -22,6 +22,10 @@ class Store(Protocol):
     uri: str
     remote: bool  # whether it outlives this machine
 
+    @property
+    def transferred(self) -> int:
+        """Bytes of large values sent and fetched over the network so far."""
+
     def read(self, key: str) -> bytes: ...
 
     def write(self, key: str, data: bytes | memoryview) -> None:
@@ -43,6 +47,12 @@ class Store(Protocol):
     def sizes(self, folder: str) -> dict[str, int]:
         """The size of everything under the folder, by key relative to it."""
 
+    def versions(self, folder: str) -> dict[str, str]:
+        """As `sizes`, with a value that changes whenever the key's does."""
+
+    def aws_region(self) -> str | None:
+        """None unless the store is in AWS."""
+
     def folders(self, folder: str) -> list[str]:
         """The names of the folder's subfolders, sorted."""
 
@@ -55,6 +65,7 @@ class Store(Protocol):
 
 class LocalStore:
     remote = False
+    transferred = 0
 
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
@@ -91,11 +102,20 @@ class LocalStore:
             temporary.unlink(missing_ok=True)
 
     def sizes(self, folder: str) -> dict[str, int]:
-        base, sizes = self.root / folder, {}
-        for path in (Path(parent, name) for parent, _, names in os.walk(base) for name in names if name[0] != "."):
-            with suppress(FileNotFoundError):  # pruned meanwhile
-                sizes[path.relative_to(base).as_posix()] = path.stat().st_size
-        return sizes
+        return {key: status.st_size for key, status in self._walk(folder)}
+
+    def versions(self, folder: str) -> dict[str, str]:
+        return {key: f"{status.st_size}-{status.st_mtime_ns}" for key, status in self._walk(folder)}
+
+    def aws_region(self) -> str | None:
+        return None
+
+    def _walk(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
+        base = str(self.root / folder)
+        for parent, _, names in os.walk(base):
+            for path in (f"{parent}/{name}" for name in names if name[0] != "."):
+                with suppress(FileNotFoundError):  # pruned meanwhile
+                    yield path[len(base) + 1 :], Path(path).stat()
 
     def folders(self, folder: str) -> list[str]:
         return sorted(path.name for path in (self.root / folder).glob("*") if path.is_dir())

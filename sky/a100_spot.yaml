@@ -22,6 +22,7 @@ envs:
   RUN_NAME: ""             # empty: derived from settings and code
   STORE: s3                # your own private bucket; or s3://BUCKET/PREFIX
   MLFLOW_TRACKING_URI: ""  # empty: bring the run home with `nanochat sync --store s3`
+  MARKET: spot             # for the price, on clouds that do not say; on-demand with --no-use-spot
   TIME_LIMIT: 30m          # for each attempt
 
 setup: timeout 20m bash entrypoints/spot_setup.sh

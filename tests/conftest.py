@@ -5,6 +5,8 @@ from botocore.config import Config
 from hypothesis import HealthCheck, settings
 
 from helpers import Cli, write_corpus
+from metadata_server import metadata_server
+from nanochat.cloud import notices
 from s3_server import Gateway, moto_server
 
 os.environ.update(
@@ -94,3 +96,11 @@ def no_retries(monkeypatch):
     from nanochat.cloud import s3
 
     monkeypatch.setattr(s3, "CLIENT", s3.CLIENT.merge(Config(retries={"total_max_attempts": 1})))
+
+
+@pytest.fixture
+def vm(monkeypatch):
+    with metadata_server() as vm:
+        monkeypatch.setenv("NANOCHAT_METADATA_URL", vm.url)
+        monkeypatch.setattr(notices, "POLL_S", 0.01)
+        yield vm

@@ -38,6 +38,7 @@ TINY = {
     "device": "cpu",
     "dtype": "float32",
     "tracking": 0,
+    "report": 0,
     "run_name": "tiny",
 }
 

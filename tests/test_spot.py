@@ -18,7 +18,6 @@ from helpers import (
     sigterm_after,
     wait_for,
 )
-from metadata_server import metadata_server
 from nanochat import attempt
 from nanochat.cli.stores import open_store
 from nanochat.cloud import notices
@@ -27,14 +26,6 @@ from nanochat.run import Run
 from nanochat.tokenizer import Tokenizer
 from nanochat.tracking import feed, summary
 from nanochat.train import evaluations, saver, shelf
-
-
-@pytest.fixture
-def vm(monkeypatch):
-    with metadata_server() as vm:
-        monkeypatch.setenv("NANOCHAT_METADATA_URL", vm.url)
-        monkeypatch.setattr(notices, "POLL_S", 0.01)
-        yield vm
 
 
 @pytest.fixture

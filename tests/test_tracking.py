@@ -23,7 +23,7 @@ def only_row(client):
 
 
 def test_a_run_is_logged_whole(cli, tracking, tmp_path):
-    result = cli.train(price_per_hour=3600, sample_every=100, upload_checkpoint=1)
+    result = cli.train(price_per_hour=3600, sample_every=100, upload_checkpoint=1, report=1)
     row, summary = only_row(tracking), result.json
     assert (row.info.run_name, row.info.status) == ("tiny", "FINISHED")
     assert (row.data.params["depth"], row.data.params["total_batch_size"]) == ("2", "128")
@@ -35,6 +35,7 @@ def test_a_run_is_logged_whole(cli, tracking, tmp_path):
     assert logged_steps(tracking, row, "cost_usd") == [0, 1, 2, 3, 4, 5, 6]
     artifacts = Path(tracking.download_artifacts(row.info.run_id, "", str(tmp_path)))
     assert "The capital of France is" in (artifacts / "samples.txt").read_text()
+    assert (artifacts / "report/report.md").exists() and (artifacts / "report/curves.png").exists()
     assert (artifacts / "checkpoint/manifest.json").exists()
     assert "metrics.`cost_usd`" in json.loads(tracking.get_experiment("0").tags[BOARD_TAG])["selectedColumns"]
     assert "/#/experiments/0/runs?workflowType=machine_learning&viewStateShareKey=board" in result.err

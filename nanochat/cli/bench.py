@@ -1,6 +1,7 @@
 """Measure a training step on this machine; downloads nothing."""
 
 import argparse
+import itertools
 import math
 from dataclasses import asdict
 from typing import Any
@@ -28,9 +29,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
     if arguments.profile and not user_path(arguments.profile).parent.is_dir():
         raise UserError(f"The folder of --profile {arguments.profile} does not exist. Create it.")
     hand_over_if_many(arguments.argv, execution)
-    result = _measure(arguments, experiment, execution, terminal)
-    _print(result, terminal)
-    return result
+    return _measure(arguments, experiment, execution, terminal)
 
 
 def _measure(
@@ -59,7 +58,13 @@ def _measure(
             bench.profile(user_path(arguments.profile))
             terminal.say(f"Wrote {arguments.profile}; open it in Perfetto or chrome://tracing.")
         chosen = {key: bench.choices[key] for key in ("attention", "fp8")} | {"tok_per_sec": result["tok_per_sec"]}
-        return result | {"variants": [chosen, *(bench.variants(min(arguments.steps, 3)) if arguments.variants else [])]}
+        _print(result, terminal)  # before the variants, each of which compiles again
+        result["variants"] = []
+        for each in itertools.chain([chosen], bench.variants(min(arguments.steps, 3)) if arguments.variants else []):
+            result["variants"].append(each)
+            speed = each.get("problem") or f"{each['tok_per_sec']:,.0f} tok/s"
+            terminal.say(f"{each['attention']:<36} FP8 {'on ' if each['fp8'] else 'off'}  {speed}")
+        return result
 
 
 def _print(result: dict[str, Any], terminal: Terminal) -> None:
@@ -75,10 +80,5 @@ def _print(result: dict[str, Any], terminal: Terminal) -> None:
         }
     )
     terminal.say("")
-    rows = [
-        (each["attention"], "on" if each["fp8"] else "off", f"{each['tok_per_sec']:,.0f}")
-        for each in result["variants"]
-    ]
-    terminal.table(["attention", "FP8", "tok/s"], rows)
-    terminal.say("")
     terminal.attention_trials(result["runtime"]["attention_trials"])
+    terminal.say("\nWhole steps:")

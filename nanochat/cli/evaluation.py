@@ -24,6 +24,7 @@ from nanochat.runtime import choose_runtime, configure_torch, is_out_of_memory
 from nanochat.stop import Stop
 from nanochat.storage import LocalStore
 from nanochat.tracking.console import Terminal
+from nanochat.tracking.report import store_report
 
 CPU_BATCH_TOKENS = 4096
 
@@ -63,7 +64,7 @@ def evaluate(request: Request, execution: Execution, stop: Stop, terminal: Termi
         }
         attempt = Attempt(subject.run, stop, {"started": started, **info}, EVALUATIONS)
         attempt.journal.listeners.append(terminal.on_event)
-        tracker.follow(subject.run.history, adopt_launcher_row=subject.run.area == MODELS)
+        tracker.follow(subject.run.history, subject.run, adopt_launcher_row=subject.run.area == MODELS)
 
         def record(kind: str, **values: Any) -> None:
             attempt.journal.append(kind, step=step, **values)
@@ -81,6 +82,8 @@ def evaluate(request: Request, execution: Execution, stop: Stop, terminal: Termi
             if tasks:
                 weights, limit = subject.weights_sha256, request.max_per_task
                 record("core", **evaluate_core(model, tokenizer, weights, tasks, limit, attempt, terminal.progress))
+        if (history := attempt.history()).finished and history.attempts[-1].info["execution"]["report"]:
+            store_report(subject.run, history)
         return result
     except Exception as error:
         if is_out_of_memory(error):

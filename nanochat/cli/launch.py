@@ -2,33 +2,35 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
+import torch
+
+from costs.budget import Budget
 from nanochat.attempt import Attempt, Participant
-from nanochat.cli.sharing import Sharing
+from nanochat.cli.estimate import estimate_run, print_estimate
+from nanochat.cli.pricing import find_billing
 from nanochat.cli.show import print_summary
 from nanochat.cli.stores import open_store
 from nanochat.cli.tracker import Tracker
+from nanochat.cli.work import lead_attempt, work
 from nanochat.cloud.identity import known_cloud, skypilot_cluster
-from nanochat.compile_cache import CompileCache
-from nanochat.config import NEVER, Execution, Experiment, home
-from nanochat.data.cache import Cache
-from nanochat.data.prepare import prepare
+from nanochat.cloud.machine import billed_since
+from nanochat.config import AUTO, Execution, Experiment
 from nanochat.errors import UserError
-from nanochat.journal import Event, Journal
-from nanochat.plan import model_config
+from nanochat.journal import Journal
 from nanochat.provenance import code_version, this_process
 from nanochat.ranks import Ranks, joined
 from nanochat.run import History, Run
 from nanochat.stop import Stop
-from nanochat.storage import LocalStore, Store
+from nanochat.storage import Store
+from nanochat.tracking.budget_watch import BudgetWatch
 from nanochat.tracking.console import Terminal
-from nanochat.tracking.summary import project_full_run, run_status, summarize
-from nanochat.train.job import Job, full_plan, make_job
-from nanochat.train.pretrain import pretrain
+from nanochat.tracking.index import all_summaries
+from nanochat.tracking.report import REPORT, store_report
+from nanochat.tracking.summary import run_status, summarize
+from nanochat.train.job import Job, check_same_experiment, make_job
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ def launch(
             history, core_tasks, location = briefing
             store = open_store(location, cloud=known_cloud(execution.cloud))
             follower = Participant(stop, history, history.attempts[-1], Journal(store, "never flushed"))
-            _work(follower, replace(job, core_tasks=core_tasks), store, terminal, Tracker(False, terminal))
+            work(follower, replace(job, core_tasks=core_tasks), store, terminal, Tracker(False, terminal))
         return {}
 
 
@@ -60,103 +62,57 @@ def _lead(
             name = execution.run_name or tracker.launcher_name() or job.derived_name()
             run = Run(open_store(execution.store, for_writing=True, cloud=known_cloud(execution.cloud)), name)
             job = replace(job, execution=replace(execution, run_name=name, store=run.store.uri))
+            billing = _billing(job, run.store)
             is_new = run.create(**job.record())
             history = run.history()
-            job.check_matches(history)
+            check_same_experiment(history, job.experiment, job.plan, job.source.identity)
+            if not history.finished:
+                budget = BudgetWatch(Budget(execution.max_dollars, execution.max_hours), history, billing, stop)
+                billing["since"] = billed_since(started)
 
         if history.finished:
             ranks.from_leader(None)
             terminal.say(f"{name} has already finished. For a new run, give another --run-name.", "bold")
-            tracker.follow(lambda: history)
+            tracker.follow(lambda: history, run)
         else:
             if run_status(history) == "running":
-                log.warning(
-                    "Another process seems to be training %s. This one takes over, and that one will stop.", name
-                )
-            info = {"execution": asdict(job.execution), "code": code_version(), "process": this_process()}
-            attempt = Attempt(run, stop, {"started": started, "cluster": skypilot_cluster(), **info})
-            history = _attempt(attempt, job, is_new, terminal, tracker)
+                log.warning("Another process seems to be training %s. This one takes over.", name)
+            info = {"started": started, "execution": asdict(job.execution), "billing": billing}
+            info |= {"code": code_version(), "process": this_process(), "cluster": skypilot_cluster()}
+            attempt = Attempt(run, stop, info)
+            attempt.journal.listeners.append(budget.on_event)
+            history = lead_attempt(attempt, job, is_new, terminal, tracker)
         summary = summarize(history)
         print_summary(summary, run.store.uri, terminal)
+        _epilogue(job, run, history, terminal)
     finally:
         tracker.close()
     if execution.upload_checkpoint:
-        tracker.upload_checkpoint(run.store, history)
+        tracker.upload_checkpoint(run, history)
     return summary
 
 
-def _attempt(attempt: Attempt, job: Job, is_new: bool, terminal: Terminal, tracker: Tracker) -> History:
-    run, plan = attempt.run, job.plan
-    terminal.last_step = plan.num_iterations
-    terminal.say(f"run        {run.name}, attempt {attempt.number}, in {run.store.uri}", "bold")
-    terminal.say(
-        f"model      depth {job.experiment.depth}, {plan.total_params:,} parameters; "
-        f"{plan.num_iterations:,} steps of {plan.total_batch_size:,} tokens"
-    )
-    terminal.say(f"data       {job.source.description}")
-    attempt.journal.listeners.append(terminal.on_event)
-    tracker.follow(attempt.history)
+def _billing(job: Job, store: Store) -> dict[str, Any]:
+    size = job.runtime.ranks.size
+    nodes = max(size // int(os.environ.get("LOCAL_WORLD_SIZE", size)), 1)
+    gpus = torch.cuda.device_count()  # all of the machine's are paid for, used or not
+    billing = find_billing(job.execution, job.runtime.describe()["hardware"], gpus, nodes, store)
+    if job.execution.max_dollars is not None and billing["price_per_hour"] is None:
+        raise UserError(
+            "--max-dollars needs a price, and this machine's is unknown. Give --price-per-hour, or use --max-hours."
+        )
+    return billing
+
+
+def _epilogue(job: Job, run: Run, history: History, terminal: Terminal) -> None:
+    """The run is finished and safe, so nothing here may fail it."""
     try:
-        with attempt.running(), _warnings_into(attempt.journal), terminal.showing_progress():
-            attempt.check_progress(job.execution.max_stalled_attempts)
-            if job.execution.core_metric_every != NEVER and not job.core_tasks:
-                attempt.journal.append("warning", message="No CORE in this attempt: its bundle could not be fetched.")
-            job.runtime.ranks.from_leader((attempt.history(), job.core_tasks, run.store.uri))
-            _work(attempt, job, run.store, terminal, tracker)
-            if job.execution.dry_run:
-                full_steps = full_plan(job.experiment).num_iterations
-                attempt.journal.append("projection", **project_full_run(attempt.history(), full_steps))
-    except UserError:
-        if is_new and not attempt.history().latest("data"):  # free the name for the corrected command
-            run.store.delete(run.folder)
-            tracker.follow(None)
-        raise
-    finally:
-        if attempt.superseded:
-            tracker.follow(None)
-    return attempt.history()
-
-
-def _work(attempt: Participant, job: Job, store: Store, terminal: Terminal, tracker: Tracker) -> None:
-    journal, ranks, shared = attempt.journal, job.runtime.ranks, store if store.remote else None
-    sharing = Sharing(enabled=ranks.leader)
-
-    journal.append("phase", name="data")
-    cache = Cache(LocalStore(home()), shared)
-    with ranks.together(), attempt.stop.at_once():
-        data = prepare(job.source, job.experiment, job.plan, terminal.progress, cache)
-    sharing.start("packed data", cache.share)
-    journal.append("data", **data.describe())
-    journal.append("phase", name="setup")
-    tracker.go_live()
-
-    with ranks.together(), attempt.stop.at_once():
-        if job.runtime.compile:
-            fetches = os.environ.get("LOCAL_RANK", "0") == "0"  # a machine's ranks share one folder
-            compiled = CompileCache(shared if fetches else None, job.runtime, asdict(model_config(job.experiment)))
-            compiled.activate()
-
-            def share_once_compiled(event: Event) -> None:
-                if event["type"] == "phase" and event["name"] == "training":
-                    sharing.start("compile cache", compiled.share)
-
-            journal.listeners.append(share_once_compiled)
-
-    pretrain(attempt, job, data, terminal.progress)
-    with attempt.stop.at_once():
-        sharing.wait()
-
-
-@contextmanager
-def _warnings_into(journal: Journal) -> Iterator[None]:
-    class Recorder(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if not any(event.get("message") == record.getMessage() for event in journal.events):
-                journal.append("warning", message=record.getMessage())
-
-    recorder = Recorder(logging.WARNING)
-    logging.getLogger("nanochat").addHandler(recorder)
-    try:
-        yield
-    finally:
-        logging.getLogger("nanochat").removeHandler(recorder)
+        if job.execution.report:
+            store_report(run, history)
+            terminal.say(f"report      {run.store.uri}/{run.folder}/{REPORT}/report.md")
+        if job.execution.dry_run:
+            full = replace(job.experiment, num_iterations=AUTO, eval_tokens=Experiment().eval_tokens)
+            how = {name: getattr(job.execution, name) for name in ("dtype", "compile", "fp8", "price_per_hour")}
+            print_estimate(estimate_run(full, Execution(**how), all_summaries(run.store)), terminal)
+    except (OSError, UserError) as error:
+        log.warning("The run has finished, but its report or estimate was not made: %s", error)

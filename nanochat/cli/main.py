@@ -15,7 +15,9 @@ from nanochat.cli.flags import Parser
 from nanochat.errors import (
     EXIT_FAILED,
     EXIT_RESUMABLE,
+    EXIT_STOPPED,
     EXIT_USAGE,
+    BudgetReached,
     Diverged,
     Exit,
     Interrupted,
@@ -27,7 +29,23 @@ from nanochat.errors import (
 from nanochat.tracking.console import Terminal
 
 # Each names a module here with `add_arguments` and `run`, which imports torch only once it runs.
-COMMANDS = ("plan", "prepare", "train", "runs", "show", "sync", "eval", "doctor", "bench")
+COMMANDS = (
+    "plan",
+    "prepare",
+    "train",
+    "runs",
+    "show",
+    "sync",
+    "eval",
+    "doctor",
+    "bench",
+    "estimate",
+    "sweep",
+    "compare",
+    "report",
+    "prices",
+    "reprice",
+)
 
 
 def build_parser() -> Parser:
@@ -76,6 +94,11 @@ def _explain(error: BaseException) -> tuple[int, str]:
     match error:
         case UserError():
             return EXIT_USAGE, f"error: {error}"
+        case BudgetReached():
+            return (
+                EXIT_STOPPED,
+                f"Stopped at the budget: {error}. Raise the limit and run the command again to continue.",
+            )
         case Interrupted() | KeyboardInterrupt():
             return EXIT_RESUMABLE, f"Interrupted ({str(error) or 'SIGINT'}). Run the same command to continue."
         case StoreUnavailable():

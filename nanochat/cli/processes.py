@@ -1,5 +1,7 @@
 """`--nproc`: runs a command once for each GPU. Unlike torchrun it keeps exit codes, and gives a save its time."""
 
+import contextlib
+import fcntl
 import os
 import signal
 import socket
@@ -11,7 +13,7 @@ from pathlib import Path
 import nanochat
 from nanochat.cli.signals import PARENT_VARIABLE, stop_with_launcher
 from nanochat.config import AUTO, Execution, usable_cores
-from nanochat.errors import EXIT_FAILED, EXIT_RESUMABLE, EXIT_USAGE, Exit, UserError
+from nanochat.errors import EXIT_FAILED, EXIT_RESUMABLE, EXIT_STOPPED, EXIT_USAGE, Exit, UserError
 from nanochat.stop import Stop
 
 GRACE_S = 30  # for the others to record why they are ending, once one has failed
@@ -32,24 +34,32 @@ def _hand_over(argv: list[str], execution: Execution, stop: Stop) -> None:
         return
     stop_with_launcher(stop)
     host, port = _meeting_point(execution)
-    shared = os.environ | {
-        PARENT_VARIABLE: "1",
+    command, environment = own_command(argv)
+    shared = environment | {
         "MASTER_ADDR": host,
         "MASTER_PORT": port,
         "WORLD_SIZE": str(count * execution.nnodes),
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(usable_cores() // count, 1))),
-        "PYTHONPATH": os.pathsep.join(
-            filter(None, [str(Path(nanochat.__file__).parents[1]), os.environ.get("PYTHONPATH")])
-        ),
+        "LOCAL_WORLD_SIZE": str(count),
     }
+    if execution.nnodes > 1 and (interface := _interface_towards(host)):
+        # Gloo would advertise what the host name resolves to, which many images make a loopback address.
+        shared.setdefault("GLOO_SOCKET_IFNAME", interface)
     children = [
         subprocess.Popen(
-            [sys.executable, "-P", "-m", "nanochat", *argv],
+            command,
             env=shared | {"LOCAL_RANK": str(index), "RANK": str(execution.node_rank * count + index)},
         )
         for index in range(count)
     ]
     raise Exit(_supervise(children, stop))
+
+
+def own_command(argv: list[str]) -> tuple[list[str], dict[str, str]]:
+    """The command and environment for a child that runs this very code, and stops if we die."""
+    paths = filter(None, [str(Path(nanochat.__file__).parents[1]), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {PARENT_VARIABLE: "1", "PYTHONPATH": os.pathsep.join(paths)}
+    return [sys.executable, "-P", "-m", "nanochat", *argv], environment
 
 
 def _supervise(children: list[subprocess.Popen[bytes]], stop: Stop) -> int:
@@ -65,7 +75,7 @@ def _supervise(children: list[subprocess.Popen[bytes]], stop: Stop) -> int:
             for child in children:
                 child.kill()
         time.sleep(0.05)
-    if codes[0] in (EXIT_RESUMABLE, EXIT_USAGE):  # the first knows why the others ended
+    if codes[0] in (EXIT_RESUMABLE, EXIT_STOPPED, EXIT_USAGE):  # the first knows why the others ended
         return codes[0]
     if stop.reason and set(codes) <= {
         EXIT_RESUMABLE,
@@ -98,3 +108,22 @@ def _meeting_point(execution: Execution) -> tuple[str, str]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return "127.0.0.1", str(probe.getsockname()[1])
+
+
+def _interface_towards(host: str) -> str | None:
+    get_address = 0x8915  # Linux's SIOCGIFADDR
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((host, 1))  # picks a route, and sends nothing
+        except OSError as error:
+            raise UserError(
+                f"--master-addr {host} cannot be reached ({error}). Give the first machine's address."
+            ) from error
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                if (
+                    socket.inet_ntoa(fcntl.ioctl(probe, get_address, name.encode().ljust(256, b"\0"))[20:24])
+                    == probe.getsockname()[0]
+                ):
+                    return name
+    return None

@@ -8,6 +8,7 @@ from nanochat.run import Run
 from nanochat.tracking.console import Terminal, dollars, duration, figure
 from nanochat.tracking.core_results import core_headline
 from nanochat.tracking.summary import summarize
+from nanochat.tracking.tables import attempts_table, cost_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,9 +21,10 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
     summary = summarize(Run(store, arguments.name).history())
     if not arguments.json:
         print_summary(summary, store.uri, terminal)
-        terminal.say("")
-        columns = ["attempt", "status", "steps", "time", "cost", "hardware", "reason"]
-        terminal.table(columns, [_attempt_row(attempt) for attempt in summary["attempts"]])
+        for header, *rows in (attempts_table(summary), cost_table(summary)):
+            terminal.say("")
+            terminal.table(header, rows)
+        terminal.say(f"Left out: {summary['ledger']['left_out']}.\n")
         terminal.samples(summary["samples"])
     return summary
 
@@ -53,15 +55,3 @@ def print_summary(summary: dict[str, Any], store_uri: str, terminal: Terminal) -
             "set-up and evaluation come on top.",
             "bold",
         )
-
-
-def _attempt_row(attempt: dict[str, Any]) -> list[object]:
-    return [
-        attempt["attempt"],
-        attempt["status"],
-        f"{attempt['from_step']}-{attempt['to_step']}",
-        duration(attempt["wall_s"]),
-        dollars(attempt["cost_usd"]),
-        (attempt["runtime"] or {}).get("hardware", "-"),
-        attempt["reason"] or "",
-    ]

@@ -8,13 +8,13 @@ from typing import Any
 from nanochat.cli.flags import add_switch
 from nanochat.cli.stores import add_store, open_store
 from nanochat.errors import RunFailed, UserError
-from nanochat.run import MODELS, RUNS, Run, run_names
+from nanochat.run import MODELS, RUNS, Run
 from nanochat.tracking.console import Terminal
+from nanochat.tracking.index import run_versions
 from nanochat.tracking.mlflow_view import MlflowView
 from nanochat.tracking.summary import run_status
 
 WATCH_EVERY_S = 5
-FINISHED_EVERY_S = 300
 
 log = logging.getLogger(__name__)
 
@@ -28,39 +28,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
     store, view = open_store(arguments.store), MlflowView()
     view.check_uri()
-    runs: dict[tuple[str, str], Run] = {}
-    synced: dict[Run, dict[str, str]] = {}
-    checked: dict[Run, float] = {}
+    runs: dict[tuple[str, str], Run] = {}  # kept, so that a running run's journal is read only where it has grown
+    synced: dict[tuple[str, str], dict[str, str]] = {}
 
-    def sync_one(run: Run) -> None:
-        history = run.history() if arguments.names else run.read()
-        if history is None or view.was_deleted(history):
-            return
-        had_link, row_id = view.experiment_id, view.sync(history)
-        view.log_checkpoint(store, history)
-        result = {"name": run.name, "status": run_status(history), "mlflow_run_id": row_id}
-        if not had_link:
-            terminal.say(view.link_line())
-        if synced.get(run) != result:
-            terminal.say(f"{run.name}: {result['status']}")
-        synced[run], checked[run] = result, time.monotonic()
+    def sync_one(name: str, area: str, version: str) -> dict[str, str] | None:
+        history = runs.setdefault((name, area), Run(store, name, area)).history()
+        if view.was_deleted(history):
+            return None
+        row_id, status = view.sync(history), run_status(history)
+        view.log_files(runs[name, area], history)
+        if status != "running":  # which time alone can change
+            view.mark_synced(row_id, version)
+            del runs[name, area]
+        return {"name": name, "status": status, "mlflow_run_id": row_id}
 
     def sync_all() -> list[str]:
         problems = []
-        wanted = [(name, RUNS) for name in arguments.names]
-        wanted = wanted or [(name, area) for area in (RUNS, MODELS) for name in run_names(store, area)]
-        for name, area in wanted:
-            try:
-                run = runs.setdefault((name, area), Run(store, name, area))
-                at_rest = synced.get(run, {}).get("status") == "finished"  # only an evaluation can add to it
-                if not at_rest or time.monotonic() - checked[run] > FINISHED_EVERY_S:
-                    sync_one(run)
-            except UserError as error:
-                if arguments.names and not arguments.watch:
-                    raise
-                problems.append(str(error))
-            except Exception as error:  # the store or MLflow is down, and will be for the other runs too
-                return [*problems, f"{name} was not synced: {str(error)[:300]}"]
+        versions = {(name, area): each for area in (RUNS, MODELS) for name, each in run_versions(store, area).items()}
+        if (missing := set(arguments.names) - {name for name, _ in versions}) and not arguments.watch:
+            raise UserError(f"There is no run named {missing.pop()!r} in {store.uri}. `nanochat runs` lists them.")
+        try:
+            up_to_date = view.synced_versions()
+            for (name, area), version in versions.items():
+                if arguments.names and name not in arguments.names:
+                    continue
+                try:
+                    result = up_to_date[version] if version in up_to_date else sync_one(name, area, version)
+                except UserError as error:
+                    problems.append(str(error))
+                    continue
+                if result and not synced:
+                    terminal.say(view.link_line())
+                if result and version not in up_to_date and synced.get((name, area)) != result:
+                    terminal.say(f"{name}: {result['status']}")
+                if result:
+                    synced[name, area] = result
+        except Exception as error:  # the store or MLflow is down, and will be for the other runs too
+            problems.append(f"The sync is incomplete: {str(error)[:300]}")
         return problems
 
     if arguments.watch:
@@ -77,6 +81,5 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
             pass
     elif problems := sync_all():
         raise RunFailed("\n".join([*problems, "Nothing is lost: mend that and sync again."]))
-    if not synced:
-        terminal.say(f"No runs to sync in {store.uri}.")
+    terminal.say(f"MLflow has {len(synced)} run(s) of {store.uri}.")
     return {"runs": list(synced.values())}

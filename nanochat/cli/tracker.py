@@ -5,8 +5,7 @@ import os
 from collections.abc import Callable
 
 from nanochat.errors import UserError
-from nanochat.run import History
-from nanochat.storage import Store
+from nanochat.run import History, Run
 from nanochat.tracking.console import Terminal
 from nanochat.tracking.feed import Feed
 from nanochat.tracking.mlflow_view import MlflowView
@@ -18,6 +17,7 @@ class Tracker:
     def __init__(self, enabled: bool, terminal: Terminal) -> None:
         self._terminal, self._feed, self._linked = terminal, Feed(self._sync), False
         self._history: Callable[[], History] | None = None
+        self._run: Run | None = None
         self.view = MlflowView(os.environ.get("MLFLOW_RUN_ID")) if enabled else None
         if self.view:
             self.view.check_uri()
@@ -28,9 +28,11 @@ class Tracker:
         except Exception as error:
             raise UserError(f"The run's name cannot be read from MLflow ({error}). Pass -P run_name=NAME.") from error
 
-    def follow(self, history: Callable[[], History] | None, adopt_launcher_row: bool = True) -> None:
+    def follow(
+        self, history: Callable[[], History] | None, run: Run | None = None, adopt_launcher_row: bool = True
+    ) -> None:
         """Choose the run to show; None for none."""
-        self._history = history
+        self._history, self._run = history, run
         if self.view:
             self.view.adopt_launcher_row = adopt_launcher_row
 
@@ -46,11 +48,11 @@ class Tracker:
         elif self._history:
             self._terminal.say(self.view.link_line())
 
-    def upload_checkpoint(self, store: Store, history: History) -> None:
+    def upload_checkpoint(self, run: Run, history: History) -> None:
         """The store keeps the checkpoint either way, so a failure is only a warning."""
         try:
             if self.view:
-                self.view.log_checkpoint(store, history, wanted=True)
+                self.view.log_files(run, history, checkpoint=True)
         except Exception as error:
             log.warning("The checkpoint was not logged to MLflow, but is in the store: %s", error)
 
@@ -58,6 +60,8 @@ class Tracker:
         assert self.view
         if history := self._history:
             self.view.sync(history())
+            if last and self._run:
+                self.view.log_files(self._run, history(), checkpoint=False)
             if not (self._linked or last):
                 self._linked = True
                 self._terminal.say(self.view.link_line())

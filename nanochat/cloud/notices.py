@@ -36,6 +36,10 @@ class Metadata(ABC):
     def poll(self) -> Notice:
         """Raises if the service gives no clear answer, which is never taken for "no notice"."""
 
+    @abstractmethod
+    def identity(self) -> tuple[str, str, str]:
+        """Instance type, zone, and spot or on-demand."""
+
 
 class Aws(Metadata):
     _token = ""
@@ -45,7 +49,16 @@ class Aws(Metadata):
             return "preemption"
         return "risk" if self._has("events/recommendations/rebalance") else None
 
+    def identity(self) -> tuple[str, str, str]:
+        items = ("instance-type", "placement/availability-zone", "instance-life-cycle")
+        kind, zone, life_cycle = (_ok(self._get(item)).text.strip() for item in items)
+        return kind, zone, "spot" if life_cycle == "spot" else "on-demand"
+
     def _has(self, item: str) -> bool:
+        response = self._get(item)
+        return response.status_code != requests.codes.not_found and isinstance(_ok(response).json(), dict)
+
+    def _get(self, item: str) -> requests.Response:
         path = f"/latest/meta-data/{item}"
         response = self.request(path, {"X-aws-ec2-metadata-token": self._token}) if self._token else None
         if response is None or response.status_code == requests.codes.unauthorized:
@@ -53,17 +66,19 @@ class Aws(Metadata):
             renewed.raise_for_status()
             self._token = renewed.text
             response = self.request(path, {"X-aws-ec2-metadata-token": self._token})
-        if response.status_code == requests.codes.not_found:
-            return False
-        response.raise_for_status()
-        return isinstance(response.json(), dict)
+        return response
 
 
 class Gcp(Metadata):
     def poll(self) -> Notice:
-        response = self.request("/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
-        response.raise_for_status()
-        return "preemption" if response.text.strip() == "TRUE" else None
+        return "preemption" if self._get("preempted") == "TRUE" else None
+
+    def identity(self) -> tuple[str, str, str]:
+        kind, zone = (self._get(item).rpartition("/")[2] for item in ("machine-type", "zone"))
+        return kind, zone, "spot" if self._get("scheduling/preemptible") == "TRUE" else "on-demand"
+
+    def _get(self, item: str) -> str:
+        return _ok(self.request(f"/computeMetadata/v1/instance/{item}", {"Metadata-Flavor": "Google"})).text.strip()
 
 
 class Azure(Metadata):
@@ -77,20 +92,35 @@ class Azure(Metadata):
         ours = any(event["EventType"] == "Preempt" and self._name in event["Resources"] for event in events)
         return "preemption" if ours else None
 
+    def identity(self) -> tuple[str, str, str]:
+        self.timeout_s = Metadata.timeout_s  # only the first call for events is slow
+        compute = self._get("/metadata/instance/compute?api-version=2021-02-01").json()
+        return compute["vmSize"], compute["location"], "spot" if compute["priority"] == "Spot" else "on-demand"
+
     def _get(self, path: str) -> requests.Response:
-        response = self.request(path, {"Metadata": "true"})
-        response.raise_for_status()
-        return response
+        return _ok(self.request(path, {"Metadata": "true"}))
+
+
+def _ok(response: requests.Response) -> requests.Response:
+    response.raise_for_status()
+    return response
 
 
 _SERVICES: dict[str, Callable[[str], Metadata]] = {"aws": Aws, "gcp": Gcp, "azure": Azure}
+
+
+def metadata_for(cloud: str | None) -> Metadata | None:
+    url = os.environ.get("NANOCHAT_METADATA_URL")
+    if cloud == "aws" and not url and os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
+        log.warning("AWS_EC2_METADATA_DISABLED is set, so preemption notices are not watched.")
+        return None
+    return _SERVICES[cloud](url or METADATA_URL) if cloud else None
 
 
 @contextmanager
 def watching(cloud: str | None, stop: Stop) -> Iterator[threading.Event]:
     """Turn the cloud's notices into requests to stop or to save. The event is set once the VM is to be taken."""
     preempted, ended = threading.Event(), threading.Event()
-    url = os.environ.get("NANOCHAT_METADATA_URL")
 
     def watch(metadata: Metadata) -> None:
         failures, at_risk = 0, False
@@ -112,10 +142,7 @@ def watching(cloud: str | None, stop: Stop) -> Iterator[threading.Event]:
                 stop.save_wanted.set()
             ended.wait(POLL_S)
 
-    if cloud == "aws" and not url and os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
-        log.warning("AWS_EC2_METADATA_DISABLED is set, so preemption notices are not watched.")
-    elif cloud:
-        metadata = _SERVICES[cloud](url or METADATA_URL)
+    if metadata := metadata_for(cloud):
         threading.Thread(target=watch, args=(metadata,), daemon=True).start()
     try:
         yield preempted

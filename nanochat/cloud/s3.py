@@ -82,6 +82,11 @@ class S3Store:
         self._prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
         self.uri = f"s3://{bucket}/{self._prefix}".rstrip("/")
         self._etags: dict[str, str] = {}
+        self._transfers: list[int] = []  # appending is safe from any thread
+
+    @property
+    def transferred(self) -> int:
+        return sum(self._transfers)
 
     def read(self, key: str) -> bytes:
         with self._on(key) as where:
@@ -93,10 +98,12 @@ class S3Store:
                 self._client.put_object(Body=bytes(data), **where)
             else:
                 self._write_in_parts(where, pa.py_buffer(data))
+        self._transfers.append(len(data))
 
     def upload(self, key: str, path: Path) -> None:
         with self._on(key) as where:
             self._client.upload_file(str(path), Config=TRANSFERS, **where)
+        self._transfers.append(path.stat().st_size)
 
     def create(self, key: str, data: bytes) -> bool:
         # A refusal may be the answer to our own retry, if the first reply was lost.
@@ -114,8 +121,16 @@ class S3Store:
         raise StoreUnavailable(f"{self.uri}/{key} keeps changing")
 
     def sizes(self, folder: str) -> dict[str, int]:
-        start = len(f"{self._prefix}{folder}/")
-        return {item["Key"][start:]: item["Size"] for item in self._list("list_objects_v2", f"{folder}/", "Contents")}
+        return self._field_by_key(folder, "Size")
+
+    def versions(self, folder: str) -> dict[str, str]:
+        return self._field_by_key(folder, "ETag")
+
+    def aws_region(self) -> str | None:
+        if not self._client.meta.endpoint_url.endswith(".amazonaws.com"):
+            return None
+        with as_os_errors(self.uri):
+            return str(self._client.head_bucket(Bucket=self._bucket).get("BucketRegion"))
 
     def folders(self, folder: str) -> list[str]:
         found = self._list("list_objects_v2", f"{folder}/", "CommonPrefixes", Delimiter="/")
@@ -130,6 +145,7 @@ class S3Store:
     def download(self, key: str, path: Path) -> None:
         with atomic_path(path, durable=False) as temporary, temporary.open("wb") as file, self._on(key) as where:
             self._client.download_fileobj(Fileobj=file, Config=TRANSFERS, **where)
+        self._transfers.append(path.stat().st_size)
 
     @contextmanager
     def as_file(self, key: str) -> Iterator[Path]:
@@ -174,6 +190,10 @@ class S3Store:
         for upload in self._list("list_multipart_uploads", f"{folder}/", "Uploads"):
             with as_os_errors(self.uri), suppress(self._client.exceptions.NoSuchUpload):
                 self._client.abort_multipart_upload(Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+
+    def _field_by_key(self, folder: str, field: str) -> dict[str, Any]:
+        start = len(f"{self._prefix}{folder}/")
+        return {item["Key"][start:]: item[field] for item in self._list("list_objects_v2", f"{folder}/", "Contents")}
 
     def _list(self, operation: str, prefix: str, field: str, **options: str) -> list[dict[str, Any]]:
         with as_os_errors(self.uri):

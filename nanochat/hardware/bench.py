@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -86,10 +87,10 @@ class Bench:
         if self._runtime.ranks.leader:
             profiler.export_chrome_trace(str(path))
 
-    def variants(self, steps: int) -> list[dict[str, Any]]:
+    def variants(self, steps: int) -> Iterator[dict[str, Any]]:
         """Whole steps with each attention kernel that passed its check, and with FP8 the other way."""
         model, runtime = self._state.model, self._runtime
-        kernel, fp8, rows = model.kernel, model.fp8, []
+        kernel, fp8, batch_rows = model.kernel, model.fp8, self._state.passes.rows
         trials = self.choices["attention_trials"]
         working = {each["kernel"] for each in trials if each["layers"] == "windowed"} - {
             each["kernel"] for each in trials if "problem" in each
@@ -101,10 +102,14 @@ class Bench:
         for name, model.kernel, with_fp8 in cases:
             model.use_fp8(with_fp8)
             self._state.passes.forget_graphs()
-            rows.append({"attention": name, "fp8": with_fp8, "tok_per_sec": self.measure(steps)["tok_per_sec"]})
+            self._state.passes.rows = batch_rows
+            try:
+                outcome = {"tok_per_sec": self.measure(steps)["tok_per_sec"]}
+            except Exception as error:  # a finding, which must not cost the others
+                outcome = {"tok_per_sec": None, "problem": (str(error) or repr(error)).splitlines()[0][:200]}
+            yield {"attention": name, "fp8": with_fp8, **outcome}
         model.kernel = kernel
         model.use_fp8(fp8)
-        return rows
 
     def _seconds(self, steps: int, lap: Lap = no_lap) -> list[float]:
         times, state = [], self._state

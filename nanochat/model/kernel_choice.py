@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 class KernelChoice:
     kernel: Kernel
     name: str
+    reason: str
     trials: list[dict[str, Any]]  # kernel, layers, and ms or problem
 
 
@@ -62,7 +63,7 @@ def choose_kernel(
         except Exception as error:
             trials.append({"kernel": name, "layers": "all", "problem": _report(name, error)})
     if list(kernels) == ["sdpa"] and wanted in ("auto", "sdpa"):  # the reference itself, with no rival
-        return KernelChoice(sdpa, "sdpa", trials)
+        return KernelChoice(sdpa, "sdpa", "the only one here" if wanted == "auto" else "as asked", trials)
 
     best = {}
     for layers, window in (("windowed", config.short_window), ("full", config.context)):
@@ -84,13 +85,11 @@ def choose_kernel(
         best[layers] = min(times, key=times.__getitem__)
 
     windowed, full = best["windowed"], best["full"]
+    reason = "the fastest that passed its check" if wanted == "auto" else "as asked"
     if windowed == full:
-        return KernelChoice(kernels[full], full, trials)
-    return KernelChoice(
-        partial(by_layer, kernels[windowed], kernels[full], config.context),
-        f"{windowed}, {full} at full context",
-        trials,
-    )
+        return KernelChoice(kernels[full], full, reason, trials)
+    mixed = partial(by_layer, kernels[windowed], kernels[full], config.context)
+    return KernelChoice(mixed, f"{windowed}, {full} at full context", reason, trials)
 
 
 def by_layer(general: Kernel, full: Kernel, context: int, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:

@@ -2,22 +2,25 @@
 
 import importlib.util
 import json
+import math
 import os
 import re
+import time
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from urllib.parse import urlparse
 
-from nanochat.config import AUTO
 from nanochat.errors import UserError
-from nanochat.redact import redact
-from nanochat.run import History
-from nanochat.storage import Store
+from nanochat.run import History, Run
+from nanochat.storage import fingerprint
 from nanochat.tracking.after_launcher import DELETE, have_last_word
+from nanochat.tracking.billing import last_heard
 from nanochat.tracking.core_results import core_metrics, core_results, core_table
+from nanochat.tracking.mlflow_fields import params_of, samples_text, tags_of
+from nanochat.tracking.report import REPORT
 from nanochat.tracking.series import new_points
-from nanochat.tracking.summary import last_heard, run_status, summarize
+from nanochat.tracking.summary import run_status
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 
 ID_TAG = "nanochat.id"
 CORE_TAG = "nanochat.core"  # which results have been logged
+SYNCED_TAG = "nanochat.synced"
 SPARE_TAG = "nanochat.launcher_of"
 BOARD_TAG = "mlflow.sharedViewState.board"
 BOARD = {
@@ -39,7 +43,13 @@ BOARD = {
     "orderByKey": "metrics.`val_bpb`",
     "orderByAsc": True,
 }
-STATUSES = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
+STATUSES = {
+    "running": "RUNNING",
+    "finished": "FINISHED",
+    "failed": "FAILED",
+    "interrupted": "KILLED",
+    "stopped": "KILLED",
+}
 _DEFAULT_ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # its own retries block for minutes; the next sync is the retry
@@ -104,14 +114,19 @@ class MlflowView:
 
         row = self._row(history)
         row_id, status = row.info.run_id, run_status(history)
-        tags = [RunTag(key, value) for key, value in _tags(history).items() if row.data.tags.get(key) != value]
+        tags = [RunTag(key, value) for key, value in tags_of(history).items() if row.data.tags.get(key) != value]
         # `mlflow run` has logged some already, in its own spelling, and a parameter can never change.
-        params = [Param(key, value) for key, value in _params(history).items() if key not in row.data.params]
+        params = [Param(key, value) for key, value in params_of(history).items() if key not in row.data.params]
         if tags or params:
             self.client.log_batch(row_id, params=params, tags=tags, synchronous=True)
 
         logged = {metric.key: metric.step for metric in row.data._metric_objs}
         points = new_points(history, logged)
+        if history.repriced and "cost_usd" in logged and not any(point.name == "cost_usd" for point in points):
+            # History cannot be rewritten, so a correction is one more point at the last step.
+            last = [point for point in new_points(history, {}) if point.name == "cost_usd"][-1]
+            if not math.isnan(last.value) and not math.isclose(last.value, row.data.metrics["cost_usd"]):
+                points.append(last._replace(time=time.time()))
         if metrics := [Metric(point.name, point.value, int(point.time * 1000), point.step) for point in points]:
             self.client.log_batch(row_id, metrics=metrics, synchronous=True)
 
@@ -124,7 +139,7 @@ class MlflowView:
 
         samples = list(history.results("samples"))
         if samples and row.data.tags.get("nanochat.samples") != str(len(samples)):
-            self.client.log_text(row_id, _samples_text(samples), "samples.txt")
+            self.client.log_text(row_id, samples_text(samples), "samples.txt")
             self.client.set_tag(row_id, "nanochat.samples", str(len(samples)))
         self._sync_core(row, history)
         return str(row_id)
@@ -135,24 +150,48 @@ class MlflowView:
         row_id, logged = row.info.run_id, row.data.tags.get(CORE_TAG, "").split()
         for event, leads in core_results(history):
             if (key := event["key"][:8]) not in logged:
-                time, step = int(event["time"] * 1000), event["step"]
+                at, step = int(event["time"] * 1000), event["step"]
                 present = self.client.get_run(row_id).data.metrics
                 values = {name: value for name, value in core_metrics(event).items() if leads or name not in present}
-                if metrics := [Metric(name, value, time, step) for name, value in values.items()]:
+                if metrics := [Metric(name, value, at, step) for name, value in values.items()]:
                     self.client.log_batch(row_id, metrics=metrics, synchronous=True)
                 self.client.log_table(row_id, core_table(event), f"core/step{step}-{key}.json")
                 logged.append(key)
                 self.client.set_tag(row_id, CORE_TAG, " ".join(logged))
 
-    def log_checkpoint(self, store: Store, history: History, wanted: bool = False) -> None:
-        """Log a finished run's last checkpoint as an artifact, once, if its last attempt or the caller wants it."""
-        if history.finished and (wanted or history.attempts[-1].info["execution"]["upload_checkpoint"]):
-            row, folder = self._row(history), summarize(history)["checkpoint"]
-            if "nanochat.checkpoint" not in row.data.tags:
-                for name in store.sizes(folder):
-                    with store.as_file(f"{folder}/{name}") as path:
-                        self.client.log_artifact(row.info.run_id, str(path), "checkpoint")
-                self.client.set_tag(row.info.run_id, "nanochat.checkpoint", "checkpoint")
+    def log_files(self, run: Run, history: History, checkpoint: bool | None = None) -> None:
+        """Log a finished run's report and its last checkpoint; by default that only if its last attempt asked."""
+        if not (history.finished and history.attempts):
+            return
+        folders = {"report": f"{run.folder}/{REPORT}"}
+        if history.attempts[-1].info["execution"]["upload_checkpoint"] if checkpoint is None else checkpoint:
+            folders["checkpoint"] = history.saved()["folder"]
+        row = self._row(history)
+        for kind, folder in folders.items():
+            files = run.store.versions(folder)
+            if files and row.data.tags.get(f"nanochat.{kind}") != fingerprint(files):
+                for name in files:
+                    with run.store.as_file(f"{folder}/{name}") as path:
+                        self.client.log_artifact(row.info.run_id, str(path), kind)
+                self.client.set_tag(row.info.run_id, f"nanochat.{kind}", fingerprint(files))
+
+    def mark_synced(self, row_id: str, version: str) -> None:
+        self.client.set_tag(row_id, SYNCED_TAG, version)
+
+    def synced_versions(self) -> dict[str, dict[str, str]]:
+        """The rows that `mark_synced` has marked, by their mark, from one search."""
+        experiments, token, found = [each.experiment_id for each in self.client.search_experiments()], None, {}
+        while True:
+            page = self.client.search_runs(experiments, f"tags.`{SYNCED_TAG}` != ''", page_token=token)
+            for row in page:
+                tags, self.experiment_id = row.data.tags, self.experiment_id or row.info.experiment_id
+                found[tags[SYNCED_TAG]] = {
+                    "name": row.info.run_name,
+                    "status": tags["status"],
+                    "mlflow_run_id": row.info.run_id,
+                }
+            if not (token := page.token):
+                return found
 
     def was_deleted(self, history: History) -> bool:
         """Whether the user has deleted the run's row, and so would not thank a sync for a new one."""
@@ -216,43 +255,3 @@ class MlflowView:
             experiment = self.client.get_experiment_by_name(name)
             return str(experiment.experiment_id if experiment else self.client.create_experiment(name))
         return os.environ.get("MLFLOW_EXPERIMENT_ID", "0")
-
-
-def _params(history: History) -> dict[str, str]:
-    """What is fixed for the run, with derived values in place of -1."""
-    given = {key: value for key, value in history.record["experiment"].items() if value != AUTO}
-    return {key: redact(str(value)) for key, value in (history.record["plan"] | given).items()}
-
-
-def _tags(history: History) -> dict[str, str]:
-    """What may change from one attempt to the next, as the latest has it."""
-    tags: dict[str, Any] = {
-        "mlflow.runName": history.record["name"],
-        "status": run_status(history),
-        "attempts": len(history.attempts),
-    }
-    if history.attempts:
-        latest = history.attempts[-1]
-        tags |= {f"execution.{key}": value for key, value in latest.info["execution"].items()}
-        tags |= {f"code.{key}": value for key, value in latest.info["code"].items()}
-        tags |= {
-            "host": latest.info["process"]["host"],
-            "status_reason": (latest.last("end") or {}).get("reason") or "",
-        }
-        tags |= {f"cluster.{key}": value for key, value in latest.info.get("cluster", {}).items()}
-        tags["cost_known"] = all(each.info["execution"]["price_per_hour"] is not None for each in history.attempts)
-    for kind in ("runtime", "data"):
-        event = history.latest(kind)
-        tags |= {
-            f"{kind}.{key}": value
-            for key, value in event.items()
-            if key not in ("type", "time", "reasons", "attention_trials")
-        }
-    return {key: str(value)[:2000] for key, value in tags.items() if value is not None}
-
-
-def _samples_text(events: list[dict[str, Any]]) -> str:
-    return "".join(
-        f"=== step {event['step']} ===\n" + "".join(f"[{s['prompt']}]{s['text']}\n\n" for s in event["samples"])
-        for event in events
-    )

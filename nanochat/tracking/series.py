@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from costs.ledger import Usage, total_cost
+from costs.ledger import total
 from nanochat.run import History
-from nanochat.tracking.summary import last_heard, usage
+from nanochat.tracking.billing import billing_of, entry, last_heard
 
 METRICS_BY_EVENT = {
     "step": ("loss", "lr_multiplier", "tok_per_sec", "mfu", "peak_memory_gb"),
@@ -34,22 +34,36 @@ def new_points(history: History, logged: dict[str, int]) -> list[Point]:
 
 def _all_points(history: History) -> Iterator[tuple[str, int, float | None, float]]:
     last_step = history.record["plan"]["num_iterations"]
-    earlier: list[Usage] = []
+    earlier_s, earlier_usd = 0.0, cast(float | None, 0.0)
+    # Once a cost has been logged, its last value must not pass for the total.
+    unknown = (
+        math.nan
+        if history.attempts and billing_of(history, history.attempts[0])["price_per_hour"] is not None
+        else None
+    )
 
-    def totals(step: int, usages: list[Usage], time: float) -> Iterator[tuple[str, int, float | None, float]]:
-        yield "wall_s", step, sum(each.seconds for each in usages), time
-        cost = total_cost(usages)
-        was_known = usages[0].price_per_hour is not None  # then its last value must not pass for the total
-        yield "cost_usd", step, math.nan if cost is None and was_known else cost, time
+    def totals(
+        step: int, wall_s: float, cost: float | None, time: float
+    ) -> Iterator[tuple[str, int, float | None, float]]:
+        yield "wall_s", step, wall_s, time
+        yield "cost_usd", step, unknown if cost is None else cost, time
 
     for attempt in history.attempts:
+        billing, transferred = billing_of(history, attempt), 0
+
+        def spent_by(time: float) -> tuple[float, float | None]:
+            own = entry(billing, {"training": max(time - billing["since"], 0.0)}, transferred)  # noqa: B023
+            return earlier_s + own.wall_s, total([earlier_usd, own.cost_usd])  # noqa: B023
+
         for event in attempt.events:
             step, time = event.get("step", last_step), event["time"]
+            if event["type"] == "transfer":
+                transferred = event["bytes"]
             for name in METRICS_BY_EVENT.get(event["type"], ()):
                 yield name, step, event.get(name), time
             if event["type"] in ("step", "eval") and step < last_step:  # the last step's must include all that follows
-                yield from totals(step, [*earlier, usage(attempt, until=time)], time)
-        earlier.append(usage(attempt))
+                yield from totals(step, *spent_by(time), time)
+        earlier_s, earlier_usd = spent_by(last_heard(attempt))
 
     own_rows = (history.latest("data") or history.record).get("val_rows_sha256")
     for event in (event for log in history.evaluations for event in log.events if event["type"] == "eval"):
@@ -58,6 +72,6 @@ def _all_points(history: History) -> Iterator[tuple[str, int, float | None, floa
 
     if history.finished:
         ended = last_heard(history.attempts[-1])
-        yield from totals(last_step, earlier, ended)
+        yield from totals(last_step, earlier_s, earlier_usd, ended)
         if (evaluated := history.latest("eval")) and evaluated["step"] == last_step:
             yield "final_val_bpb", last_step, evaluated["val_bpb"], ended

@@ -4,10 +4,11 @@ import statistics
 import time
 from typing import Any
 
-from costs.ledger import Usage, total_cost
+from costs.ledger import Entry, dollars, statement
 from nanochat.journal import Event
 from nanochat.provenance import is_known_dead
 from nanochat.run import AttemptLog, History
+from nanochat.tracking.billing import billing_of, last_heard, ledger
 from nanochat.tracking.core_results import leading_result
 
 SILENT_FOR_S = 60  # with no heartbeat for this long, an attempt is taken to be gone
@@ -27,15 +28,6 @@ def run_status(history: History) -> str:
     return attempt_status(logs[-1], is_latest=True) if logs else "interrupted"
 
 
-def last_heard(attempt: AttemptLog) -> float:
-    return float(attempt.events[-1]["time"] if attempt.events else attempt.info["started"])
-
-
-def usage(attempt: AttemptLog, until: float | None = None) -> Usage:
-    seconds = (last_heard(attempt) if until is None else until) - attempt.info["started"]
-    return Usage(max(seconds, 0.0), attempt.info["execution"]["price_per_hour"])
-
-
 def steady_steps(history: History) -> list[Event]:
     """Each attempt's steps after its first, which compiles and warms up."""
     by_attempt = [[event for event in attempt.events if event["type"] == "step"] for attempt in history.attempts]
@@ -43,13 +35,15 @@ def steady_steps(history: History) -> list[Event]:
 
 
 def summarize(history: History) -> dict[str, Any]:
-    steps, usages = steady_steps(history), [usage(attempt) for attempt in history.attempts]
+    steps, status = steady_steps(history), run_status(history)
+    entries = ledger(history, still_running=status == "running")
+    bill = statement(entries)
     last_step = history.record["plan"]["num_iterations"]
     saved, evaluated = history.saved(), history.latest("eval")
     core = leading_result(history)
     return {
         "name": history.record["name"],
-        "status": run_status(history),
+        "status": status,
         "step": history.latest("step", "resume").get("step", 0),
         "num_iterations": last_step,
         "loss": history.latest("step").get("loss"),
@@ -64,29 +58,36 @@ def summarize(history: History) -> dict[str, Any]:
         "tok_per_sec": _median(steps, "tok_per_sec"),
         "mfu": _median(steps, "mfu"),
         "peak_memory_gb": max((event["peak_memory_gb"] for event in steps), default=None),
-        "wall_s": round(sum(each.seconds for each in usages), 3),
-        "cost_usd": total_cost(usages) if usages else None,
+        "wall_s": round(bill["wall_s"], 3),
+        "cost_usd": bill["cost_usd"],
+        "ledger": bill,
+        "source": history.record["source"],
         "created": history.record["created"],
         "experiment": history.record["experiment"],
         "plan": history.record["plan"],
         "data": _values(history.latest("data")),
         "projection": _values(history.latest("projection")),
         "samples": history.latest("samples").get("samples", []),
-        "attempts": [_summarize_attempt(attempt, attempt is history.attempts[-1]) for attempt in history.attempts],
+        "attempts": [_summarize_attempt(history, *pair) for pair in zip(history.attempts, entries, strict=True)],
     }
 
 
-def _summarize_attempt(attempt: AttemptLog, is_latest: bool) -> dict[str, Any]:
+def _summarize_attempt(history: History, attempt: AttemptLog, entry: Entry) -> dict[str, Any]:
+    steps, evals = ([event for event in attempt.events if event["type"] == kind] for kind in ("step", "eval"))
     first_step = (attempt.last("resume") or {}).get("step", 0)
     return {
         "attempt": attempt.number,
-        "status": attempt_status(attempt, is_latest),
+        "status": attempt_status(attempt, is_latest=attempt is history.attempts[-1]),
         "reason": (attempt.last("end") or {}).get("reason"),
         "started": attempt.info["started"],
         "from_step": first_step,
         "to_step": (attempt.last("step") or {}).get("step", first_step),
-        "wall_s": round(usage(attempt).seconds, 3),
-        "cost_usd": total_cost([usage(attempt)]),
+        "step_s": _median(steps[1:], "seconds"),
+        "eval_token_s": min((event["seconds"] / event["tokens"] for event in evals), default=None),
+        "wall_s": round(entry.wall_s, 3),
+        "parts_s": dict(entry.seconds),
+        "cost_usd": entry.cost_usd,
+        "billing": billing_of(history, attempt),
         "host": attempt.info["process"]["host"],
         "code": attempt.info["code"],
         "execution": attempt.info["execution"],
@@ -97,6 +98,7 @@ def _summarize_attempt(attempt: AttemptLog, is_latest: bool) -> dict[str, Any]:
 def project_full_run(history: History, full_steps: int) -> dict[str, Any]:
     """What a dry run's steps say of the whole: training steps alone, on this machine at this price."""
     summary = summarize(history)
+    billing = billing_of(history, history.attempts[-1])
     halved = history.attempts[-1].last("device_batch") or {}
     seconds = summary["step_s"] * full_steps
     return {
@@ -105,7 +107,7 @@ def project_full_run(history: History, full_steps: int) -> dict[str, Any]:
         **{name: summary[name] for name in ("peak_memory_gb", "step_s", "mfu")},
         "full_steps": full_steps,
         "projected_minutes": seconds / 60,
-        "projected_cost_usd": total_cost([Usage(seconds, usage(history.attempts[-1]).price_per_hour)]),
+        "projected_cost_usd": dollars(seconds, billing["price_per_hour"], billing["nodes"]),
     }
 
 

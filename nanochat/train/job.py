@@ -40,24 +40,25 @@ class Job:
             settings |= {"execution": asdict(self.execution), "hardware": self.runtime.describe()["hardware"]}
         return f"d{self.experiment.depth}-{fingerprint(settings, code_sha256())[:8]}"
 
-    def check_matches(self, history: History) -> None:
-        record, given = history.record, asdict(self.experiment)
-        stored = asdict(Experiment()) | record["experiment"]  # a setting newer than the run had its default
-        if record["source"] == self.source.identity:
-            stored["data"] = given["data"]  # the same text, perhaps in another place
-        changes = [f"{key} (was {stored[key]}, now {value})" for key, value in given.items() if stored[key] != value]
-        if not changes and record["source"] != self.source.identity:
-            changes = ["data (its files have changed)"]
-        if not changes:
-            sizes = {key: value for key, value in asdict(self.plan).items() if isinstance(value, int)}
-            changes = [f"{key} (the model's code has changed)" for key in sizes if record["plan"][key] != sizes[key]]
-        if changes:
-            raise UserError(
-                f"The run {record['name']} exists with different settings: {', '.join(changes)}. "
-                "Restore them to resume it, or give another --run-name."
-            )
-        if history.attempts and history.attempts[-1].info["code"]["sha256"] != code_sha256():
-            log.warning("The code has changed since the last attempt at %s.", record["name"])
+
+def check_same_experiment(history: History, experiment: Experiment, plan: Plan, source: str) -> None:
+    record, given = history.record, asdict(experiment)
+    stored = asdict(Experiment()) | record["experiment"]  # a setting newer than the run had its default
+    if record["source"] == source:
+        stored["data"] = given["data"]  # the same text, perhaps in another place
+    changes = [f"{key} (was {stored[key]}, now {value})" for key, value in given.items() if stored[key] != value]
+    if not changes and record["source"] != source:
+        changes = ["data (its files have changed)"]
+    if not changes:
+        sizes = {key: value for key, value in asdict(plan).items() if isinstance(value, int)}
+        changes = [f"{key} (the model's code has changed)" for key in sizes if record["plan"][key] != sizes[key]]
+    if changes:
+        raise UserError(
+            f"The run {record['name']} exists with different settings: {', '.join(changes)}. "
+            "Restore them to resume it, or give another --run-name."
+        )
+    if history.attempts and history.attempts[-1].info["code"]["sha256"] != code_sha256():
+        log.warning("The code has changed since the last attempt at %s.", record["name"])
 
 
 def make_job(experiment: Experiment, execution: Execution, ranks: Ranks) -> Job:

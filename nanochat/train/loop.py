@@ -1,6 +1,7 @@
 """The training loop. It reports only by appending to the journal."""
 
 import logging
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -30,6 +31,7 @@ def train(
 ) -> None:
     first_step, history, stop = state.step, attempt.history(), attempt.stop
     measured = {(each.kind, event["step"]) for each in evaluations for event in history.events(each.kind)}
+    measured = state.ranks.from_leader(measured)
 
     def abandonable() -> AbstractContextManager[None]:
         """Compiling can outlast a notice, and until it is done there is nothing new to save."""
@@ -53,6 +55,7 @@ def train(
                 return
         with meter.paused("evaluation"):
             stop_if_asked()
+            began = time.perf_counter()
             try:
                 with abandonable():
                     results = evaluation.measure(state.step)
@@ -60,7 +63,8 @@ def train(
                 if state.ranks.size == 1 and not isinstance(error, Diverged):  # the weights are as good as they were
                     save_now()
                 raise
-            attempt.journal.append(evaluation.kind, step=state.step, **results)
+            seconds = round(time.perf_counter() - began, 4)
+            attempt.journal.append(evaluation.kind, step=state.step, seconds=seconds, **results)
 
     try:
         while True:

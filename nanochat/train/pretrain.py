@@ -58,7 +58,7 @@ def _resumed_state(attempt: Participant, job: Job, data: Data) -> tuple[TrainSta
     ranks, shelf, step = job.runtime.ranks, None, 0
     with ranks.together(), attempt.stop.at_once():
         state, choices = new_state(job.experiment, job.plan, job.runtime)
-    settle_fp8(state, choices, job.experiment, job.plan)
+    settle_fp8(state, choices, job.experiment, job.plan, attempt.stop.check)
     attempt.journal.append("runtime", **choices)
 
     tensors = state.tensors()

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,12 +30,10 @@ def new_state(experiment: Experiment, plan: Plan, runtime: Runtime) -> tuple[Tra
     configure_torch(runtime)
     config, ranks = model_config(experiment), runtime.ranks
     model = seeded_model(config, experiment.seed)
-    own_rows = len(
-        range(plan.total_batch_size // config.context)[ranks.share_of(plan.total_batch_size // config.context)]
-    )
-    device_batch = (
-        _auto_device_batch(model, plan, runtime) if runtime.device_batch_size == AUTO else runtime.device_batch_size
-    )
+    step_rows, device_batch = range(plan.total_batch_size // config.context), runtime.device_batch_size
+    own_rows = len(step_rows[ranks.share_of(len(step_rows))])
+    if device_batch == AUTO:
+        device_batch = _auto_device_batch(model, plan, runtime)
     rows = micro_batch_rows(own_rows, device_batch)
 
     attention = choose_kernel(runtime.attention, config, rows, runtime.device, runtime.dtype)
@@ -46,14 +45,7 @@ def new_state(experiment: Experiment, plan: Plan, runtime: Runtime) -> tuple[Tra
 
     choices = runtime.describe()
     choices |= {"attention": attention.name, "attention_trials": attention.trials}
-    timed = any("ms" in trial for trial in attention.trials)
-    choices["reasons"]["attention"] = (
-        "as asked"
-        if runtime.attention != "auto"
-        else "the fastest that passed its check"
-        if timed
-        else "the only one here"
-    )
+    choices["reasons"]["attention"] = attention.reason
     if runtime.fp8 is not False and config.context % fp8.ALIGNMENT:
         log.warning("FP8 needs a --max-seq-len that is a multiple of %d, so this run does without it.", fp8.ALIGNMENT)
         choices["fp8"], choices["reasons"]["fp8"] = False, "the context is not aligned"
@@ -62,7 +54,13 @@ def new_state(experiment: Experiment, plan: Plan, runtime: Runtime) -> tuple[Tra
     return TrainState(model, optimizer, Passes(model, rows, runtime.cuda_graphs), runtime.compile), choices
 
 
-def settle_fp8(state: TrainState, choices: dict[str, Any], experiment: Experiment, plan: Plan) -> None:
+def settle_fp8(
+    state: TrainState,
+    choices: dict[str, Any],
+    experiment: Experiment,
+    plan: Plan,
+    check_stop: Callable[[], None] = lambda: None,
+) -> None:
     """For `--fp8 auto`: time whole steps both ways on all ranks together, then put the state back to step 0."""
     if state.ranks.from_leader(choices["fp8"]) is not None:
         return
@@ -71,6 +69,8 @@ def settle_fp8(state: TrainState, choices: dict[str, Any], experiment: Experimen
     }
     seconds = {}
     for on in (False, True):
+        with state.ranks.together():
+            check_stop()
         state.model.use_fp8(on)
         seconds[on] = state.ranks.from_leader(_seconds_per_step(state, experiment, plan))
     tensors = state.tensors()

@@ -18,9 +18,14 @@ from nanochat.train.state import Tensors
 
 KEEP = 2
 RESUME_PATIENCE_S = 120
+RESERVE_FROM_BYTES = 2**29  # a larger state keeps the memory for its copy, since faulting it in would hold up the loop
 SPARE_JOURNAL = "journal.jsonl"
 
 log = logging.getLogger(__name__)
+
+
+def _snapshots_for(tensors: Tensors) -> dict[str, Snapshot]:
+    return {file: Snapshot(named) for file, named in tensors.items()}
 
 
 class Shelf:
@@ -36,7 +41,8 @@ class Shelf:
         self._attempt, self._execution, self._clock = attempt, execution, clock
         self._tokenizer_json = tokenizer.to_json()
         self._meta = {"format": checkpoint.FORMAT, "run": attempt.run.name, **meta}
-        self._snapshots = {file: Snapshot(named) for file, named in tensors.items()}
+        large = sum(tensor.nbytes for named in tensors.values() for tensor in named.values()) >= RESERVE_FROM_BYTES
+        self._reserved = _snapshots_for(tensors) if large else None
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         # Where a checkpoint goes that a remote store will not take. It helps only if this disk survives.
@@ -102,10 +108,11 @@ class Shelf:
     def start(self, tensors: Tensors, step: int, patience_s: float = 0) -> None:
         self.wait()
         self._attempt.stop.save_wanted.clear()
+        snapshots = self._reserved or _snapshots_for(tensors)
         for file, named in tensors.items():
-            self._snapshots[file].take(named)
+            snapshots[file].take(named)
         self._taken_step, self._taken_at = step, self._clock()
-        self._writing = self._writer.submit(self._write, step, patience_s)
+        self._writing = self._writer.submit(self._write, snapshots, step, patience_s)
 
     def wait(self, must_succeed: bool = False) -> None:
         writing, self._writing = self._writing, None
@@ -126,11 +133,11 @@ class Shelf:
         self.wait()
         return self.saved_step != step
 
-    def _write(self, step: int, patience_s: float) -> None:
-        if not self._snapshots[checkpoint.MODEL].is_finite():
+    def _write(self, snapshots: dict[str, Snapshot], step: int, patience_s: float) -> None:
+        if not snapshots[checkpoint.MODEL].is_finite():
             raise Diverged.at("A weight", step)
         attempt, started = self._attempt, time.perf_counter()
-        files: dict[str, bytes | memoryview] = {name: snapshot.file for name, snapshot in self._snapshots.items()}
+        files: dict[str, bytes | memoryview] = {name: snapshot.file for name, snapshot in snapshots.items()}
         files |= {checkpoint.TOKENIZER: self._tokenizer_json, checkpoint.META: json_bytes({**self._meta, "step": step})}
         target = checkpoint.checkpoint_at(attempt.run.store, attempt.run.folder, attempt.number, step)
 

@@ -13,8 +13,9 @@ section() {
 }
 
 { date -u; git rev-parse HEAD; nvidia-smi --query-gpu=name,driver_version,memory.total,power.limit --format=csv; } 2>&1 | tee "$report"
-section 50 -m nanochat doctor --tracking 0
-section 270 -m nanochat bench --preset h100_d12 --steps 5
-section 260 -m pytest --noconftest -p no:cacheprovider -v --tb=short --show-capture=no tests/gpu/test_gpu.py
+section 45 -m nanochat doctor --tracking 0
+section 170 -m nanochat bench --preset h100_d12 --steps 5 --variants 0
+section 220 -m pytest --noconftest -p no:cacheprovider -v --tb=short --show-capture=no tests/gpu/test_gpu.py
+section 140 -m nanochat bench --preset h100_d12 --steps 2
 echo "Wrote $report."
 exit $failed

@@ -29,6 +29,7 @@ def evaluate_core(
     ranks: Ranks = Ranks(),
 ) -> dict[str, Any]:
     known = {event["key"]: event["accuracy"] for event in attempt.history().results("core_task")}
+    known = ranks.from_leader(known)
     scored_by = (weights_sha256, str(model.dtype), code_sha256())
     results, keys = {}, []
     for number, task in enumerate(tasks, 1):

@@ -1,0 +1,86 @@
+"""Compare runs over their seeds: was the change real, and what did it cost?"""
+
+import argparse
+from fnmatch import fnmatchcase
+from typing import Any
+
+from nanochat.cli.stores import add_store, open_store
+from nanochat.config import user_path
+from nanochat.errors import UserError
+from nanochat.storage import atomic_path
+from nanochat.tracking.compare import as_csv, compare
+from nanochat.tracking.console import Terminal, dollars, duration, figure
+from nanochat.tracking.index import all_summaries
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", metavar="NAME", help="runs, or patterns such as 'lr-*'; by default all")
+    parser.add_argument(
+        "--baseline", metavar="NAME", help="a run of the baseline group, or its label; by default the oldest"
+    )
+    parser.add_argument("--csv", metavar="FILE", help="also write the table here")
+    parser.add_argument("--plot", metavar="FILE.png", help="also plot val_bpb against dollars")
+    add_store(parser)
+
+
+def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
+    summaries = all_summaries(open_store(arguments.store))
+    if unmatched := [
+        pattern for pattern in arguments.names if not any(fnmatchcase(each["name"], pattern) for each in summaries)
+    ]:
+        raise UserError(f"No run matches {unmatched[0]!r}. `nanochat runs` lists them.")
+    if arguments.plot and not arguments.plot.lower().endswith(".png"):
+        raise UserError(f"--plot {arguments.plot} must end in .png.")
+    patterns = [*arguments.names, arguments.baseline or ""] if arguments.names else ["*"]
+    result = compare(
+        [each for each in summaries if any(fnmatchcase(each["name"], p) for p in patterns)], arguments.baseline
+    )
+    if not arguments.json:
+        print_comparison(result, terminal)
+    if arguments.csv:
+        _write(arguments.csv, as_csv(result).encode(), terminal)
+    if arguments.plot:
+        from nanochat.tracking.plots import frontier
+
+        if not (
+            priced := [
+                group for group in result["groups"] if group["comparable"] and group["cost_usd"]["mean"] is not None
+            ]
+        ):
+            raise UserError("No group has a known cost to plot. Give the runs one with `nanochat reprice`.")
+        _write(arguments.plot, frontier(priced), terminal)
+    return result
+
+
+def print_comparison(result: dict[str, Any], terminal: Terminal) -> None:
+    def spread(values: dict[str, Any], show: Any) -> str:
+        return str(show(values["mean"])) + ("" if values["interval"] is None else f" ± {show(values['interval'])}")
+
+    def score(value: float | None) -> str:
+        return figure(value, ".4f")
+
+    rows = [
+        [
+            group["label"] + " *" * group["on_frontier"],
+            len(group["runs"]),
+            *(
+                spread(group[name], show)
+                for name, show in (("val_bpb", score), ("core", score), ("wall_s", duration), ("cost_usd", dollars))
+            ),
+            figure(group["difference"], "+.4f"),
+            group["verdict"] + ("" if group["p_value"] is None else f" (p={group['p_value']:.2g})"),
+        ]
+        for group in result["groups"]
+    ]
+    terminal.table(["group", "seeds", "val_bpb", "CORE", "time", "cost", "change", "verdict"], rows)
+    terminal.say("± is a 95% interval over seeds. * marks the frontier: nothing cheaper has a lower mean val_bpb.")
+    if any(not group["comparable"] for group in result["groups"]):
+        terminal.say("Not comparable: validated on other rows (other text, tokenizer, context or --eval-tokens).")
+    for name, reason in result["left_out"].items():
+        terminal.say(f"Left out {name}: {reason}.")
+
+
+def _write(name: str, data: bytes, terminal: Terminal) -> None:
+    with atomic_path(user_path(name)) as path:
+        path.write_bytes(data)
+    terminal.say(f"Wrote {name}")

@@ -1,0 +1,51 @@
+"""Give a run's attempts the price that you really paid."""
+
+import argparse
+from typing import Any
+
+from nanochat.cli.flags import add_fields, read_fields, whole_number
+from nanochat.cli.stores import add_store, open_store
+from nanochat.config import Execution
+from nanochat.errors import UserError
+from nanochat.run import Run
+from nanochat.tracking.billing import last_heard
+from nanochat.tracking.console import Terminal, dollars
+from nanochat.tracking.report import store_report
+from nanochat.tracking.summary import run_status, summarize
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", help="the run's name; without --price-per-hour, AWS's spot history is asked")
+    parser.add_argument("--attempt", type=whole_number, metavar="N", help="only this attempt")
+    add_fields(parser, Execution, only=["price_per_hour"])
+    add_store(parser)
+
+
+def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
+    from nanochat.cli.pricing import aws_spot_price
+
+    given, run = (
+        read_fields(Execution, vars(arguments)).price_per_hour,
+        Run(open_store(arguments.store), arguments.name),
+    )
+    history, prices = run.history(), {}
+    if run_status(history) == "running":
+        raise UserError(f"{run.name} is still running. Reprice it once it has ended.")
+    for attempt in (attempt for attempt in history.attempts if arguments.attempt in (None, attempt.number)):
+        billing = attempt.info["billing"]
+        price = aws_spot_price(billing, billing["since"], last_heard(attempt)) if given is None else given
+        if price is None:
+            raise UserError(f"AWS has no spot price for attempt {attempt.number}. Give --price-per-hour.")
+        source = "AWS spot price history, over the attempt" if given is None else "repriced by hand"
+        prices[attempt.number] = {"price_per_hour": price, "price_source": source}
+    if not prices:
+        raise UserError(f"{run.name} has no such attempt. `nanochat show {run.name}` lists them.")
+    run.reprice(prices)
+    before, history = summarize(history), run.history()
+    if history.finished and history.attempts[-1].info["execution"]["report"]:
+        store_report(run, history)
+    after = summarize(history)
+    terminal.say(
+        f"{run.name}: {dollars(before['cost_usd'])} is now {dollars(after['cost_usd'])}. `nanochat sync` tells MLflow."
+    )
+    return after

@@ -1,0 +1,180 @@
+"""Train a grid of settings and seeds, here or as SkyPilot jobs; run again, it does only what is unfinished."""
+
+import argparse
+import itertools
+import re
+import sys
+from dataclasses import asdict, fields
+from typing import Any
+
+from costs.budget import Budget
+from costs.ledger import total
+from nanochat.cli.compare import print_comparison
+from nanochat.cli.estimate import estimate_run
+from nanochat.cli.eval import comma_list
+from nanochat.cli.flags import Parser, add_settings, add_switch, read_settings
+from nanochat.cli.stores import open_store
+from nanochat.cli.sweep_runners import Point, SkyRunner, run_locally
+from nanochat.config import Execution, Experiment, flag
+from nanochat.errors import EXIT_FAILED, Exit, UserError
+from nanochat.provenance import code_sha256
+from nanochat.run import Run
+from nanochat.storage import Store, fingerprint
+from nanochat.tracking.compare import compare
+from nanochat.tracking.console import Terminal, dollars, duration
+from nanochat.tracking.index import all_summaries
+
+MAX_RUNS = 500
+_SETTINGS = [spec.name for kind in (Experiment, Execution) for spec in fields(kind)]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--vary", action="append", default=[], metavar="SETTING=A,B", help="an axis of the grid; repeatable"
+    )
+    parser.add_argument("--seeds", default="0,1,2", metavar="A,B", help="(default: 0,1,2)")
+    parser.add_argument(
+        "--name", help="the runs' names start with this; by default it is derived from settings and code"
+    )
+    parser.add_argument("--sky", metavar="YAML", help="launch each run as a managed job of this task")
+    parser.add_argument(
+        "--sky-args", default="", metavar="TEXT", help="more for sky jobs launch, as --sky-args='--infra aws'"
+    )
+    add_switch(parser, "--yes", "do not ask before spending")
+    add_settings(parser)
+
+
+def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
+    sky = SkyRunner(arguments.sky, arguments.sky_args) if arguments.sky else None
+    if sky:
+        arguments.preset = arguments.preset or sky.envs["PRESET"]
+        arguments.store = sky.remote_store(getattr(arguments, "store", None))
+    name, points = _grid(arguments)
+    store = open_store(points[0].execution.store, for_writing=True)
+    known = {each["name"]: each for each in all_summaries(store)}
+    _check(points, store, known, on_this_machine=not sky)
+
+    busy = {each["name"] for each in known.values() if each["status"] in ("finished", "running")} | (
+        sky.active(points) if sky else set()
+    )
+    for point in (point for point in points if point.name in known and point.name not in busy):
+        budget, spent = Budget(point.execution.max_dollars, point.execution.max_hours), known[point.name]
+        if passed := budget.passed(spent["cost_usd"], spent["wall_s"]):
+            terminal.say(f"{point.name} waits for a higher limit: {passed}.")
+            busy.add(point.name)
+    todo = [point for point in points if point.name not in busy]
+    terminal.say(f"Sweep {name}: {len(points)} runs, {len(todo)} of them to do.", "bold")
+    if todo:
+        _confirm(todo, known, sky, arguments.yes, terminal)
+        sky.launch(todo, terminal) if sky else run_locally(todo, terminal, to_stderr=arguments.json)
+
+    names = [point.name for point in points]
+    summaries = sorted(
+        (each for each in all_summaries(store) if each["name"] in names), key=lambda each: names.index(each["name"])
+    )
+    statuses = dict.fromkeys(names, "launched" if sky else "not started") | {
+        each["name"]: each["status"] for each in summaries
+    }
+    result = {"name": name, "started": [point.name for point in todo], "runs": statuses}
+    if any(
+        each["status"] == "finished" and each["val_bpb"] is not None and not each["projection"] for each in summaries
+    ):
+        print_comparison(compare(summaries, None), terminal)
+    terminal.say(f"Compare them with: nanochat compare '{name}-*' --store {store.uri}")
+    if not sky and set(statuses.values()) - {"finished", "running"}:
+        raise Exit(EXIT_FAILED, result)
+    return result
+
+
+def _grid(arguments: argparse.Namespace) -> tuple[str, list[Point]]:
+    if "run_name" in arguments or "seed" in arguments:
+        raise UserError("A sweep names and seeds its own runs. Use --name and --seeds.")
+    axes: dict[str, list[str]] = {}
+    for axis in [*arguments.vary, f"seed={arguments.seeds}"]:
+        setting, _, values = axis.lstrip("-").partition("=")
+        setting = setting.replace("-", "_")
+        if setting not in _SETTINGS or setting in ("run_name", "store", *axes) or not comma_list(values):
+            raise UserError(
+                f"--vary {axis} must name a setting, once, and its values, as in --vary matrix_lr=0.01,0.02."
+            )
+        axes[setting] = comma_list(values)
+    if len(grid := list(itertools.islice(itertools.product(*axes.values()), MAX_RUNS + 1))) > MAX_RUNS:
+        raise UserError(f"The grid has more than {MAX_RUNS} runs. Make it smaller.")
+
+    fixed = {
+        key: value
+        for key, value in vars(arguments).items()
+        if key in (*_SETTINGS, "preset") and (value is not None or key != "preset")
+    }
+    common = [f"{flag(key)}={'auto' if value is None else value}" for key, value in fixed.items()]
+    experiment, execution = read_settings(arguments)
+    name = (
+        arguments.name or f"sweep-{fingerprint(asdict(experiment), execution.dtype, execution.fp8, code_sha256())[:6]}"
+    )
+    parser = Parser(prog="nanochat sweep")
+    add_settings(parser)
+    points = []
+    for values in grid:
+        chosen = dict(zip(axes, values, strict=True))
+        flags = [*common, *(f"{flag(key)}={value}" for key, value in chosen.items())]
+        label = "-".join(f"{key}={re.sub('[^A-Za-z0-9._+-]+', '_', value)[-40:]}" for key, value in chosen.items())
+        points.append(Point(f"{name}-{label}", flags, *read_settings(parser.parse_args(flags))))
+    if len({point.name for point in points}) < len(points):
+        raise UserError("Two values of --vary give the same run name. Make their last 40 characters differ.")
+    return name, points
+
+
+def _check(points: list[Point], store: Store, known: dict[str, Any], on_this_machine: bool) -> None:
+    """Every run's mistakes, before the first one spends anything."""
+    from nanochat.data.sources import find_source
+    from nanochat.plan import make_plan
+    from nanochat.runtime import choose_runtime
+    from nanochat.train.job import check_same_experiment
+
+    for point in points:
+        run, plan = Run(store, point.name), make_plan(point.experiment)
+        source = find_source(point.experiment.data, point.experiment.num_data_shards, plan.tokens)
+        if on_this_machine:
+            choose_runtime(point.execution, 0)
+        if point.name in known and on_this_machine:
+            check_same_experiment(run.history(), point.experiment, plan, source.identity)
+        elif point.name in known:  # the VM's copy of the text is the VM's to check
+            check_same_experiment(run.history(), point.experiment, plan, known[point.name]["source"])
+
+
+def _confirm(todo: list[Point], known: dict[str, Any], sky: SkyRunner | None, yes: bool, terminal: Terminal) -> None:
+    from nanochat.runtime import choose_runtime, hardware_name
+
+    rows, seconds, costs = [], [], []
+    for point in todo:
+        estimates = estimate_run(point.experiment, point.execution, list(known.values()))["estimates"]
+        if sky:  # failover can land on any of the task's clouds, so show the dearest
+            row = next((row for row in reversed(estimates) if sky.may_get(row)), None)
+        else:
+            here = hardware_name(choose_runtime(point.execution, 0).device)
+            row = next((row for row in estimates if (row["cloud"], row["gpu"]) == ("yours", here)), None)
+        saved = known.get(point.name, {})
+        left = 1 - (saved.get("checkpoint_step") or 0) / saved.get("num_iterations", 1)
+        seconds.append(row and row["wall_s"] * left)
+        costs.append(row["cost_usd"] * left if row and row["cost_usd"] is not None else None)
+        rows.append(
+            [point.name, _time(seconds[-1]), dollars(costs[-1]), f"{row['cloud']}, {row['basis']}" if row else ""]
+        )
+    terminal.table(
+        ["run", "time", "cost", "projected for"], [*rows, ["total", _time(total(seconds)), dollars(total(costs)), ""]]
+    )
+    if sky:
+        terminal.say("These are for the task's dearest machine with a known price, unless --sky-args picks another.")
+    elif None in seconds:
+        terminal.say(
+            "Nothing has been measured on such a machine. A short `nanochat train --dry-run` gives an estimate."
+        )
+    if not yes:
+        if not sys.stdin.isatty():
+            raise UserError("A sweep asks before it spends, and there is no terminal to ask on. Pass --yes.")
+        if input(f"Start {len(todo)} runs? [y/N] ").strip().lower() not in ("y", "yes"):
+            raise UserError("Nothing was started.")
+
+
+def _time(seconds: float | None) -> str:
+    return "unknown" if seconds is None else duration(seconds)

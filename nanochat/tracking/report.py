@@ -1,0 +1,83 @@
+"""report.md and its plots: one run on one page."""
+
+import importlib.util
+import re
+
+from nanochat.redact import redact
+from nanochat.run import History, Run
+from nanochat.tracking.console import dollars, duration, figure
+from nanochat.tracking.core_results import core_headline
+from nanochat.tracking.series import new_points
+from nanochat.tracking.summary import summarize
+from nanochat.tracking.tables import Table, attempts_table, cost_table
+
+REPORT = "report"  # a folder in the run's
+
+
+def store_report(run: Run, history: History) -> None:
+    for name, data in report_files(history).items():
+        run.store.write(f"{run.folder}/{REPORT}/{name}", data)
+
+
+def report_files(history: History) -> dict[str, bytes]:
+    summary, files = summarize(history), {}
+    result = [
+        ["status", "val_bpb", "time", "cost", "tokens/s", "MFU", "peak memory"],
+        [
+            f"{summary['status']}, step {summary['step']} of {summary['num_iterations']}",
+            figure(summary["val_bpb"], ".4f"),
+            duration(summary["wall_s"]),
+            dollars(summary["cost_usd"]),
+            figure(summary["tok_per_sec"], ",.0f"),
+            figure(summary["mfu"], ".1%"),
+            f"{figure(summary['peak_memory_gb'], '.1f')} GB",
+        ],
+    ]
+    page = [f"# {_text(summary['name'])}", _table(result)]
+    if importlib.util.find_spec("matplotlib"):
+        from nanochat.tracking.plots import curves
+
+        files["curves.png"] = curves(new_points(history, {}))
+        page.append("![Training loss, and val_bpb by step and by what was spent](curves.png)")
+    else:
+        page.append("The plots need matplotlib; `nanochat report` draws them where it is installed.")
+    page += ["## Cost", _table(cost_table(summary)), f"Left out: {summary['ledger']['left_out']}."]
+    page += ["## Attempts", _table(attempts_table(summary))]
+
+    if core := summary["core_result"]:
+        rows = [
+            [label, f"{task['accuracy']:.4f}", f"{task['centered']:.4f}", task["examples"]]
+            for label, task in core["tasks"].items()
+        ]
+        page += [
+            "## CORE",
+            f"{core_headline(core)}, at step {core['step']}",
+            _table([["task", "accuracy", "centred", "examples"], *rows]),
+        ]
+    if summary["samples"]:
+        page += [
+            "## Samples",
+            _table(
+                [["prompt", "greedy continuation"], *([each["prompt"], each["text"]] for each in summary["samples"])]
+            ),
+        ]
+    settings = summary["experiment"] | {f"plan: {key}": value for key, value in summary["plan"].items()}
+    page += ["## Settings", _table([["setting", "value"], *map(list, settings.items())])]
+    if trained := [attempt for attempt in summary["attempts"] if attempt["runtime"]]:
+        machine = {key: value for key, value in trained[-1]["runtime"].items() if not isinstance(value, dict | list)}
+        machine |= {f"code: {key}": value for key, value in trained[-1]["code"].items()} | {
+            "weights_sha256": summary["weights_sha256"]
+        }
+        page += ["## Hardware and code of the last attempt", _table([["", ""], *map(list, machine.items())])]
+    return files | {"report.md": ("\n\n".join(page) + "\n").encode()}
+
+
+def _table(rows: Table) -> str:
+    lines = ["| " + " | ".join(map(_text, row)) + " |" for row in rows]
+    return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])
+
+
+def _text(value: object) -> str:
+    """Stays text in Markdown: no tags, links, formulas or new cells."""
+    escaped = re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", redact(str(value)))
+    return re.sub(r"[\x00-\x1f]", " ", escaped.replace("\n", "↵"))
