@@ -18,17 +18,17 @@ SEGMENT_BYTES = 32 * 1024  # the open segment is written whole at each flush, so
 class Journal:
     """`append` touches only memory, so that the loop never waits for a store."""
 
-    def __init__(self, store: Store, folder: str, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, store: Store, folder: str) -> None:
         self.events: list[Event] = []
         self.listeners: list[Callable[[Event], None]] = []
-        self._store, self._folder, self._clock = store, folder, clock
+        self._store, self._folder = store, folder
         self._appending, self._flushing = threading.RLock(), threading.Lock()
         self._segment, self._segment_start, self._stored = 0, 0, 0
 
     def append(self, kind: str, **values: Any) -> None:
         values = storable(values)
         with self._appending:
-            event = {"type": kind, "time": round(self._clock(), 3), **values}
+            event = {"type": kind, "time": round(time.time(), 3), **values}
             self.events.append(event)
         for listener in self.listeners:
             listener(event)

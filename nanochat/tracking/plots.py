@@ -53,7 +53,7 @@ def frontier(groups: Sequence[dict[str, Any]]) -> bytes:
             else None
         )
         bars = axes.errorbar(cost["mean"], bpb["mean"], bpb["interval"], cost["interval"], "o", capsize=3, label=label)
-        axes.scatter(cost["values"], bpb["values"], 8, bars.lines[0].get_color(), alpha=0.5)
+        axes.scatter(cost["values"], bpb["values"], 8, color=bars.lines[0].get_color(), alpha=0.5)
     best = sorted((group["cost_usd"]["mean"], group["val_bpb"]["mean"]) for group in groups if group["on_frontier"])
     axes.step(
         *zip(*best, strict=True), where="post", color="gray", linestyle="--", linewidth=1, label="frontier", zorder=0

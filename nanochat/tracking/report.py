@@ -65,7 +65,7 @@ def report_files(history: History) -> dict[str, bytes]:
     page += ["## Settings", _table([["setting", "value"], *map(list, settings.items())])]
     if trained := [attempt for attempt in summary["attempts"] if attempt["runtime"]]:
         machine = {key: value for key, value in trained[-1]["runtime"].items() if not isinstance(value, dict | list)}
-        machine |= {f"code: {key}": value for key, value in trained[-1]["code"].items()} | {
+        machine |= {f"code: {key}": value for key, value in sorted(trained[-1]["code"].items())} | {
             "weights_sha256": summary["weights_sha256"]
         }
         page += ["## Hardware and code of the last attempt", _table([["", ""], *map(list, machine.items())])]

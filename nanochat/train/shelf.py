@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -36,9 +35,8 @@ class Shelf:
         tokenizer: Tokenizer,
         meta: dict[str, Any],
         execution: Execution,
-        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._attempt, self._execution, self._clock = attempt, execution, clock
+        self._attempt, self._execution = attempt, execution
         self._tokenizer_json = tokenizer.to_json()
         self._meta = {"format": checkpoint.FORMAT, "run": attempt.run.name, **meta}
         large = sum(tensor.nbytes for named in tensors.values() for tensor in named.values()) >= RESERVE_FROM_BYTES
@@ -48,7 +46,7 @@ class Shelf:
         # Where a checkpoint goes that a remote store will not take. It helps only if this disk survives.
         self._spare = LocalStore(home() / "spare" / attempt.history().record["id"])
         self._damaged: set[Checkpoint] = set()
-        self._taken_step, self._taken_at = 0, clock()
+        self._taken_step, self._taken_at = 0, time.monotonic()
         self.saved_step = 0  # in the store; step 0 needs no saving, as the seed gives it
 
     def resume(self, tensors: Tensors) -> int:
@@ -101,7 +99,7 @@ class Shelf:
             return False
         if every != NEVER and step % every == 0:
             return True
-        by_clock = minutes != NEVER and self._clock() - self._taken_at >= 60 * minutes
+        by_clock = minutes != NEVER and time.monotonic() - self._taken_at >= 60 * minutes
         # Unlike --save-every, these can wait for a slow store rather than hold up the loop.
         return self._writing is None and (by_clock or self._attempt.stop.save_wanted.is_set())
 
@@ -111,7 +109,7 @@ class Shelf:
         snapshots = self._reserved or _snapshots_for(tensors)
         for file, named in tensors.items():
             snapshots[file].take(named)
-        self._taken_step, self._taken_at = step, self._clock()
+        self._taken_step, self._taken_at = step, time.monotonic()
         self._writing = self._writer.submit(self._write, snapshots, step, patience_s)
 
     def wait(self, must_succeed: bool = False) -> None:
