@@ -8,6 +8,8 @@ dependencies:
       - torch==2.13.0
       - mlflow==3.18.2
       - boto3==1.45.8
+      - datasets==5.2.0
+      - fastapi==0.168.4
       - matplotlib==3.11.2
       - numpy==2.4.6
       - pyarrow==26.0.1
@@ -18,3 +20,4 @@ dependencies:
       - safetensors==0.8.0
       - scipy==1.17.1
       - tiktoken==0.14.0
+      - uvicorn==0.58.0

@@ -18,4 +18,4 @@ fi
 words=$(xargs -r printf '%s\n' <<<"$SETTINGS") || fail "SETTINGS has an unmatched quote."
 [[ -z $words ]] || mapfile -t -O "${#flags[@]}" flags <<<"$words"
 
-exec timeout --foreground --verbose --kill-after 2m "$TIME_LIMIT" "$python" -u entrypoints/run.py train "${flags[@]}"
+exec timeout --foreground --verbose --kill-after 2m "$TIME_LIMIT" "$python" -u entrypoints/run.py "${COMMAND:-train}" "${flags[@]}"

@@ -163,6 +163,7 @@ class Execution:
     )
     max_dollars: float | None = setting(None, "save and stop at this cost, over all attempts", above=0)
     max_hours: float | None = setting(None, "save and stop at this wall time, over all attempts", above=0)
+    wandb: bool = setting(False, "also log to Weights & Biases")
     report: bool = setting(True, "write report.md when the run finishes")
     dry_run: bool = setting(False, "end by projecting the full-length run from the steps measured")
 
@@ -172,3 +173,34 @@ class Execution:
             raise UserError("Several machines need --nnodes, a --node-rank below it, and --master-addr.")
         if self.master_addr and not re.fullmatch(r"[\w.-]+(:\d{1,5})?", self.master_addr):
             raise UserError(f"--master-addr is {self.master_addr!r}; it must be HOST or HOST:PORT.")
+
+
+@dataclass(frozen=True)
+class Finetuning:
+    """What fine-tuning sets. All else comes from the base run."""
+
+    model: str = setting("", "the base: a run's name, an MLflow run id, or a checkpoint's folder or S3 URI")
+    data: str = setting("mixture", "conversations as JSONL or parquet, or the mixture of SmolTalk, MMLU and GSM8K")
+    chat_sets: str | None = setting(None, "a folder with copies of the public chat sets, in place of the hub")
+    epochs: float = setting(1.0, "passes over the conversations", above=0, at_most=1000)
+    num_iterations: int = setting(AUTO, "steps, in place of --epochs", at_least=1, also=AUTO)
+    total_batch_size: int = setting(AUTO, "tokens in a step; -1 for the base run's", at_least=1, also=AUTO)
+    lr_frac: float = setting(0.8, "share of the base run's rates", at_least=0)
+    seed: int = setting(0, "seed of the conversations' order", at_least=0, at_most=2**63 - 1)
+
+    def __post_init__(self) -> None:
+        check_rules(self)
+        if not self.model:
+            raise UserError("Say which model to fine-tune: --model NAME (-P model=NAME to mlflow run).")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = setting(0.6, "0 is greedy", at_least=0, at_most=100)
+    top_k: int = setting(50, "draw from this many likeliest tokens; 0 for all", at_least=0)
+    top_p: float = setting(1.0, "and from the fewest of those that hold this much probability", above=0, at_most=1)
+    seed: int | None = setting(None, "the same seed gives the same reply", at_least=0, at_most=2**63 - 1)
+    max_tokens: int = setting(512, "of a reply, within the model's context", at_least=1)
+
+    def __post_init__(self) -> None:
+        check_rules(self)

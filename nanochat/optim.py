@@ -137,6 +137,7 @@ class Group:
 class Optimizer:
     def __init__(self, model: GPT, experiment: Experiment, batch_lr_scale: float, ranks: Ranks = Ranks()) -> None:
         self.ranks = ranks
+        self.earlier_steps = 0  # behind moments taken over from another run
         self.matrix_lr = experiment.matrix_lr * batch_lr_scale
         self.muon_dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float32
         self.adamw_update, self.muon_update = adamw_update, muon_update
@@ -177,7 +178,7 @@ class Optimizer:
 
     def _settings(self, group: Group, step: int, rates: Rates) -> list[float]:
         if rule := group.rule:
-            corrections = (1 - beta ** (step + 1) for beta in rule.betas)
+            corrections = (1 - beta ** (self.earlier_steps + step + 1) for beta in rule.betas)
             return [rule.lr * rates.lr_multiplier, *rule.betas, rule.decay, *corrections]
         rows, columns = group.weights.shape[1:]
         lr = self.matrix_lr * math.sqrt(max(1, rows / columns))

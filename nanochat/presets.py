@@ -44,3 +44,17 @@ PRESETS: dict[str, dict[str, Any]] = {
         "dry_run": True,
     },
 }
+
+_D24 = {"depth": 24, "target_param_data_ratio": 8.0, "device": "cuda", "device_batch_size": 16, "fp8": True}
+_CORE_AT_THE_END = {"core_metric_every": 10**6, "core_metric_max_per_task": -1}
+
+# For `nanochat speedrun`: the settings of each stage.
+SPEEDRUNS: dict[str, dict[str, dict[str, Any]]] = {
+    "d24": {"train": _D24 | _CORE_AT_THE_END, "sft": {}, "eval": {}},
+    "d24_one_gpu": {
+        "train": _D24 | _CORE_AT_THE_END | {"vocab_size": 65536, "device_batch_size": -1},
+        "sft": {},
+        "eval": {},
+    },
+    "tiny": {"train": PRESETS["main"], "sft": {"num_iterations": 150}, "eval": {"max_per_task": 32}},
+}

@@ -231,16 +231,16 @@ class Cli:
 @contextlib.contextmanager
 def after_each_step(action):
     """Call `action(state)` after each real step of a run in this process."""
-    from nanochat.train import pretrain
+    from nanochat.train import fit
 
     def step_then_act(state, *arguments):
         loss = real_step(state, *arguments)
         action(state)
         return loss
 
-    real_step = pretrain.train_step
+    real_step = fit.train_step
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pretrain, "train_step", step_then_act)
+        patch.setattr(fit, "train_step", step_then_act)
         yield
 
 

@@ -15,6 +15,7 @@ SKY_PYTHON = ROOT / ".venv/sky/bin/python"
 EXPECTED = {
     "h100_spot.yaml": ({"H100"}, 1, {"AWS", "GCP", "Azure", "Nebius"}, "h100_d12"),
     "8xh100_spot.yaml": ({"H100"}, 8, {"AWS", "GCP", "Azure", "Nebius"}, "h100_d12"),
+    "speedrun.yaml": ({"H100"}, 8, {"AWS", "GCP", "Azure", "Nebius"}, "d24"),
     "a100_spot.yaml": ({"A100", "A100-80GB"}, 1, {"GCP", "Azure"}, "a100_dryrun"),
 }
 PARSE = """

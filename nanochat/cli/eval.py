@@ -10,8 +10,8 @@ from nanochat.config import Execution, check_rules, setting
 from nanochat.errors import UserError
 from nanochat.tracking.console import Terminal
 
-MEASURES = ("bpb", "core", "sample")
-_EXECUTION_FLAGS = (
+MEASURES = ("bpb", "core", "sample", "chat")
+EXECUTION_FLAGS = (
     "store",
     "device",
     "dtype",
@@ -27,24 +27,19 @@ _EXECUTION_FLAGS = (
 @dataclass(frozen=True)
 class Request:
     model: str | None = setting(None, "a run's name, an MLflow run id, a checkpoint's folder or S3 URI, or hf:ID")
-    what: str | None = setting(None, "any of bpb,core,sample; by default all, or just core with --tasks or hf:ID")
-    tasks: str | None = setting(None, "labels of the bundle's tasks, or .jsonl files of your own; by default all 22")
+    what: str | None = setting(None, "any of bpb,core,sample,chat; by default those that suit the model and --tasks")
+    tasks: str | None = setting(None, "labels of CORE or chat tasks, or .jsonl files of your own; by default all")
     max_per_task: int = setting(-1, "examples per task; -1 for all", at_least=1, also=-1)
     data: str | None = setting(None, "text for val_bpb; by default the model's own")
     eval_tokens: int | None = setting(None, "tokens for val_bpb; by default as in training", at_least=1)
+    chat_sets: str | None = setting(None, "a folder with copies of the chat tasks, in place of the hub")
 
     def __post_init__(self) -> None:
         check_rules(self)
         if not self.model:
             raise UserError("Say which model to score: --model NAME (-P model=NAME to mlflow run).")
-        if not self.measures or set(self.measures) - set(MEASURES):
+        if self.what is not None and (not comma_list(self.what) or set(comma_list(self.what)) - set(MEASURES)):
             raise UserError(f"--what is {self.what!r}; it must be any of {','.join(MEASURES)}.")
-
-    @property
-    def measures(self) -> list[str]:
-        if self.what is None:
-            return ["core"] if self.tasks or str(self.model).startswith("hf:") else list(MEASURES)
-        return comma_list(self.what)
 
 
 def comma_list(text: str | None) -> list[str]:
@@ -53,7 +48,7 @@ def comma_list(text: str | None) -> list[str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_fields(parser, Request)
-    add_fields(parser, Execution, only=_EXECUTION_FLAGS)
+    add_fields(parser, Execution, only=EXECUTION_FLAGS)
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from nanochat.data.rows import Rows
 from nanochat.data.sources import find_source
 from nanochat.errors import RunFailed, UserError
 from nanochat.evals.bpb import bits_per_byte, row_scores
+from nanochat.evals.chat_tasks import CHAT_TASKS, evaluate_chat, load_questions
 from nanochat.evals.core.bundle import load_tasks
 from nanochat.evals.core.evaluate import evaluate_core
 from nanochat.evals.samples import sample
@@ -23,6 +24,7 @@ from nanochat.run import EVALUATIONS, MODELS
 from nanochat.runtime import choose_runtime, configure_torch, is_out_of_memory
 from nanochat.stop import Stop
 from nanochat.storage import LocalStore
+from nanochat.tokenizer import Tokenizer
 from nanochat.tracking.console import Terminal
 from nanochat.tracking.report import store_report
 
@@ -30,16 +32,22 @@ CPU_BATCH_TOKENS = 4096
 
 
 def evaluate(request: Request, execution: Execution, stop: Stop, terminal: Terminal, started: float) -> dict[str, Any]:
-    tracker, measures = Tracker(execution.tracking, terminal), request.measures
+    tracker = Tracker(execution.tracking, terminal)
     try:
         with stop.at_once(), terminal.showing_progress():
             runtime = choose_runtime(execution, flops=0)
             configure_torch(runtime)
             subject = load_subject(str(request.model), execution.store, runtime)
-            tasks = []
+            measures, names, tasks, questions = _measures(request, subject), comma_list(request.tasks), [], {}
+            if "chat" in measures:
+                labels = [name for name in names if name in CHAT_TASKS] or CHAT_TASKS
+                questions = {label: load_questions(label, request.chat_sets, request.max_per_task) for label in labels}
             if "core" in measures:
                 tasks = load_tasks(
-                    execution.eval_bundle, comma_list(request.tasks), request.max_per_task, terminal.progress
+                    execution.eval_bundle,
+                    [name for name in names if name not in CHAT_TASKS],
+                    request.max_per_task,
+                    terminal.progress,
                 )
             rows = _validation_rows(request, subject, terminal) if "bpb" in measures else None
 
@@ -82,6 +90,12 @@ def evaluate(request: Request, execution: Execution, stop: Stop, terminal: Termi
             if tasks:
                 weights, limit = subject.weights_sha256, request.max_per_task
                 record("core", **evaluate_core(model, tokenizer, weights, tasks, limit, attempt, terminal.progress))
+            if questions:
+                assert isinstance(model, GPT) and isinstance(tokenizer, Tokenizer)
+                record(
+                    "chat",
+                    **evaluate_chat(model, tokenizer, subject.weights_sha256, questions, attempt, terminal.progress),
+                )
         if (history := attempt.history()).finished and history.attempts[-1].info["execution"]["report"]:
             store_report(subject.run, history)
         return result
@@ -91,6 +105,22 @@ def evaluate(request: Request, execution: Execution, stop: Stop, terminal: Termi
         raise
     finally:
         tracker.close()
+
+
+def _measures(request: Request, subject: Subject) -> list[str]:
+    asked, names = comma_list(request.what), comma_list(request.tasks)
+    needed = sorted({"chat" if name in CHAT_TASKS else "core" for name in names})
+    usual = ["chat"] if subject.meta.get("chat") else ["bpb", "core", "sample"] if subject.meta else ["core"]
+    measures = asked or needed or usual
+    if set(needed) - set(measures):
+        raise UserError(
+            f"--tasks names tasks of {' and '.join(needed)}, so --what must too. The chat tasks are {', '.join(CHAT_TASKS)}."
+        )
+    if "chat" in measures and not subject.meta:
+        raise UserError("The chat tasks need nanochat's own chat format. Leave chat out of --what for this model.")
+    if "bpb" in measures and not request.data and subject.meta.get("chat"):
+        raise UserError("A fine-tuned model has no validation text of its own. Name some with --data.")
+    return measures
 
 
 def _validation_rows(request: Request, subject: Subject, terminal: Terminal) -> Rows:
@@ -103,11 +133,8 @@ def _validation_rows(request: Request, subject: Subject, terminal: Terminal) -> 
     source = find_source(request.data or trained["data"], 1, 0)
     cache = Cache(LocalStore(home()), store if store.remote else None)
     rows = prepare_validation(source, subject.tokenizer, context, count, terminal.progress, cache)
-    if (
-        subject.meta
-        and not (request.data or request.eval_tokens)
-        and rows.sha256 != subject.meta["data"]["val_rows_sha256"]
-    ):
+    trained_on = subject.meta.get("data", {}).get("val_rows_sha256")
+    if not (request.data or request.eval_tokens) and trained_on not in (None, rows.sha256):
         raise UserError(
             f"The validation text in {trained['data']} has changed since training, so val_bpb would not compare. "
             "Restore it, or name it with --data to score it anyway."

@@ -97,6 +97,10 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     add_fields(parser.add_argument_group("execution (may change on resume)"), Execution)
 
 
+def as_flags(settings: dict[str, Any]) -> list[str]:
+    return [f"{flag(name)}={'auto' if value is None else value}" for name, value in settings.items()]
+
+
 def read_fields(settings: Any, values: dict[str, Any]) -> Any:
     return settings(**{spec.name: values[spec.name] for spec in fields(settings) if spec.name in values})
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -30,19 +31,19 @@ from nanochat.tracking.console import Terminal
 from nanochat.tracking.index import all_summaries
 from nanochat.tracking.report import REPORT, store_report
 from nanochat.tracking.summary import run_status, summarize
-from nanochat.train.job import Job, check_same_experiment, make_job
+from nanochat.train.job import Job, check_same_experiment
 
 log = logging.getLogger(__name__)
 
 
 def launch(
-    experiment: Experiment, execution: Execution, stop: Stop, terminal: Terminal, started: float
+    make_job: Callable[[Ranks], Job], execution: Execution, stop: Stop, terminal: Terminal, started: float
 ) -> dict[str, Any]:
     with joined(execution.device) as ranks:
         if ranks.leader:
-            return _lead(experiment, execution, ranks, stop, terminal, started)
-        with ranks.together(), stop.at_once():
-            job = make_job(experiment, execution, ranks)
+            return _lead(make_job, execution, ranks, stop, terminal, started)
+        with ranks.together(patient=True), stop.at_once():
+            job = make_job(ranks)
         if briefing := ranks.from_leader(None):
             history, core_tasks, location = briefing
             store = open_store(location, cloud=known_cloud(execution.cloud))
@@ -52,16 +53,16 @@ def launch(
 
 
 def _lead(
-    experiment: Experiment, execution: Execution, ranks: Ranks, stop: Stop, terminal: Terminal, started: float
+    make_job: Callable[[Ranks], Job], execution: Execution, ranks: Ranks, stop: Stop, terminal: Terminal, started: float
 ) -> dict[str, Any]:
     tracker = Tracker(False, terminal)
     try:
-        with ranks.together(), stop.at_once():
-            tracker = Tracker(execution.tracking, terminal)
-            job = make_job(experiment, execution, ranks)
+        with ranks.together(patient=True), stop.at_once():
+            tracker = Tracker(execution.tracking, terminal, execution.wandb)
+            job = make_job(ranks)
             name = execution.run_name or tracker.launcher_name() or job.derived_name()
             run = Run(open_store(execution.store, for_writing=True, cloud=known_cloud(execution.cloud)), name)
-            job = replace(job, execution=replace(execution, run_name=name, store=run.store.uri))
+            job = replace(job, execution=replace(job.execution, run_name=name, store=run.store.uri))
             billing = _billing(job, run.store)
             is_new = run.create(**job.record())
             history = run.history()

@@ -45,6 +45,12 @@ COMMANDS = (
     "report",
     "prices",
     "reprice",
+    "sft",
+    "chat",
+    "serve",
+    "import_",
+    "export",
+    "speedrun",
 )
 
 
@@ -54,7 +60,7 @@ def build_parser() -> Parser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in COMMANDS:
         module = importlib.import_module(f"nanochat.cli.{name}")
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command = commands.add_parser(name.rstrip("_"), help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print one JSON object, and all else on stderr")
         command.set_defaults(run=module.run)

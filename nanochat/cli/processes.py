@@ -34,7 +34,7 @@ def _hand_over(argv: list[str], execution: Execution, stop: Stop) -> None:
         return
     stop_with_launcher(stop)
     host, port = _meeting_point(execution)
-    command, environment = own_command(argv)
+    command, environment = _own_command(argv)
     shared = environment | {
         "MASTER_ADDR": host,
         "MASTER_PORT": port,
@@ -55,7 +55,21 @@ def _hand_over(argv: list[str], execution: Execution, stop: Stop) -> None:
     raise Exit(_supervise(children, stop))
 
 
-def own_command(argv: list[str]) -> tuple[list[str], dict[str, str]]:
+def run_child(argv: list[str], to_stderr: bool) -> int:
+    """Run a command in a process of its own, passing any signal on. It is no part of a `mlflow run`'s row."""
+    (command, environment), stop = _own_command(argv), Stop()
+    environment.pop("MLFLOW_RUN_ID", None)
+    stop_with_launcher(stop)
+    with stop.on_signals():
+        child = subprocess.Popen(command, env=environment, stdout=sys.__stderr__ if to_stderr else None)
+        while child.poll() is None and not stop.reason:
+            time.sleep(0.1)
+        child.terminate()
+        code = child.wait()
+    return EXIT_RESUMABLE if stop.reason else EXIT_FAILED if code < 0 else code
+
+
+def _own_command(argv: list[str]) -> tuple[list[str], dict[str, str]]:
     """The command and environment for a child that runs this very code, and stops if we die."""
     paths = filter(None, [str(Path(nanochat.__file__).parents[1]), os.environ.get("PYTHONPATH")])
     environment = os.environ | {PARENT_VARIABLE: "1", "PYTHONPATH": os.pathsep.join(paths)}

@@ -2,8 +2,9 @@
 
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from nanochat import checkpoint
 from nanochat.checkpoint import Checkpoint, Damaged
@@ -12,6 +13,7 @@ from nanochat.config import home, user_path
 from nanochat.errors import UserError
 from nanochat.evals.core.scorer import Model
 from nanochat.evals.hugging_face import load_hugging_face
+from nanochat.model.gpt import GPT
 from nanochat.model.kernel_choice import choose_kernel
 from nanochat.redact import redact
 from nanochat.run import MODELS, Run, run_names
@@ -20,6 +22,7 @@ from nanochat.storage import LocalStore
 from nanochat.tokenizer import Encoder
 from nanochat.tracking.mlflow_view import MlflowView
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -38,24 +41,37 @@ def load_subject(name: str, store: str | None, runtime: Runtime) -> Subject:
         weights = foreign.weights_sha256()
         return Subject(foreign, tokenizer, weights, {}, _stand_in_run(name, name, weights, {}, store))
 
+    def read(source: Checkpoint) -> tuple[Checkpoint, Encoder, GPT]:
+        return source, source.tokenizer(), placed_model(source, runtime)
+
+    run, (source, own_tokenizer, model) = from_newest_whole(name, store, read)
+    meta, weights = source.meta(), source.files()[checkpoint.MODEL]["sha256"]
+    return Subject(
+        model, own_tokenizer, weights, meta, run or _stand_in_run(source.uri, meta["run"], weights, meta, store)
+    )
+
+
+def from_newest_whole(name: str, store: str | None, read: Callable[[Checkpoint], T]) -> tuple[Run | None, T]:
+    """What `read` makes of the model's newest checkpoint that verifies, and its run if that can be written to."""
+    if name.startswith("hf:"):
+        raise UserError("Only `nanochat eval` takes a Hugging Face model. Give a run's name or a checkpoint.")
     run, candidates = _locate(name, store)
     for source in candidates:
         try:
-            meta, weights = source.meta(), source.files()[checkpoint.MODEL]["sha256"]
-            own_tokenizer = source.tokenizer()
-            model = source.model()
+            return run, read(source)
         except Damaged as error:
             if source is candidates[-1]:
                 raise UserError(
                     f"{source.uri} is not a whole checkpoint: {error}. Check --model, or restore it."
                 ) from error
             log.warning("Passing over the damaged checkpoint %s: %s.", source.uri, error)
-        else:
-            attention = choose_kernel(runtime.attention, model.config, 4, runtime.device, runtime.dtype)
-            model.place(runtime.device, runtime.dtype, attention.kernel)
-            run = run or _stand_in_run(source.uri, meta["run"], weights, meta, store)
-            return Subject(model, own_tokenizer, weights, meta, run)
     raise UserError(f"{name} has no checkpoint yet. Train it further.")
+
+
+def placed_model(source: Checkpoint, runtime: Runtime) -> GPT:
+    model = source.model()
+    attention = choose_kernel(runtime.attention, model.config, 4, runtime.device, runtime.dtype)
+    return model.place(runtime.device, runtime.dtype, attention.kernel)
 
 
 def _locate(name: str, store: str | None) -> tuple[Run | None, list[Checkpoint]]:

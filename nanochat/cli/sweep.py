@@ -12,10 +12,10 @@ from costs.ledger import total
 from nanochat.cli.compare import print_comparison
 from nanochat.cli.estimate import estimate_run
 from nanochat.cli.eval import comma_list
-from nanochat.cli.flags import Parser, add_settings, add_switch, read_settings
+from nanochat.cli.flags import Parser, add_settings, add_switch, as_flags, read_settings
 from nanochat.cli.stores import open_store
 from nanochat.cli.sweep_runners import Point, SkyRunner, run_locally
-from nanochat.config import Execution, Experiment, flag
+from nanochat.config import Execution, Experiment
 from nanochat.errors import EXIT_FAILED, Exit, UserError
 from nanochat.provenance import code_sha256
 from nanochat.run import Run
@@ -106,7 +106,7 @@ def _grid(arguments: argparse.Namespace) -> tuple[str, list[Point]]:
         for key, value in vars(arguments).items()
         if key in (*_SETTINGS, "preset") and (value is not None or key != "preset")
     }
-    common = [f"{flag(key)}={'auto' if value is None else value}" for key, value in fixed.items()]
+    common = as_flags(fixed)
     experiment, execution = read_settings(arguments)
     name = (
         arguments.name or f"sweep-{fingerprint(asdict(experiment), execution.dtype, execution.fp8, code_sha256())[:6]}"
@@ -116,7 +116,7 @@ def _grid(arguments: argparse.Namespace) -> tuple[str, list[Point]]:
     points = []
     for values in grid:
         chosen = dict(zip(axes, values, strict=True))
-        flags = [*common, *(f"{flag(key)}={value}" for key, value in chosen.items())]
+        flags = common + as_flags(chosen)
         label = "-".join(f"{key}={re.sub('[^A-Za-z0-9._+-]+', '_', value)[-40:]}" for key, value in chosen.items())
         points.append(Point(f"{name}-{label}", flags, *read_settings(parser.parse_args(flags))))
     if len({point.name for point in points}) < len(points):

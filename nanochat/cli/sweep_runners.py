@@ -4,15 +4,12 @@ import json
 import shlex
 import shutil
 import subprocess
-import sys
-import time
 from dataclasses import dataclass
 from typing import Any
 
-from nanochat.cli.processes import own_command
+from nanochat.cli.processes import run_child
 from nanochat.config import Execution, Experiment, user_path
 from nanochat.errors import EXIT_RESUMABLE, EXIT_USAGE, Exit, RunFailed, UserError
-from nanochat.stop import Stop
 from nanochat.storage import fingerprint
 from nanochat.tracking.console import Terminal
 
@@ -34,18 +31,13 @@ class Point:
 
 def run_locally(points: list[Point], terminal: Terminal, to_stderr: bool) -> None:
     """One after another. A run that fails does not stop the rest; a mistake or an interruption does."""
-    stop = Stop()
-    with stop.on_signals():
-        for number, point in enumerate(points, 1):
-            stop.check()
-            terminal.say(f"\n[{number}/{len(points)}] {point.name}", "bold")
-            command, environment = own_command(["train", *point.flags, f"--run-name={point.name}"])
-            child = subprocess.Popen(command, env=environment, stdout=sys.__stderr__ if to_stderr else None)
-            while child.poll() is None and not stop.reason:
-                time.sleep(0.1)
-            child.terminate()
-            if child.wait() in (EXIT_RESUMABLE, EXIT_USAGE):
-                raise Exit(child.returncode)
+    for number, point in enumerate(points, 1):
+        terminal.say(f"\n[{number}/{len(points)}] {point.name}", "bold")
+        if (code := run_child(["train", *point.flags, f"--run-name={point.name}"], to_stderr)) in (
+            EXIT_RESUMABLE,
+            EXIT_USAGE,
+        ):
+            raise Exit(code)
 
 
 class SkyRunner:

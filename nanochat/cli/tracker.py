@@ -9,13 +9,16 @@ from nanochat.run import History, Run
 from nanochat.tracking.console import Terminal
 from nanochat.tracking.feed import Feed
 from nanochat.tracking.mlflow_view import MlflowView
+from nanochat.tracking.wandb_view import WandbView
 
 log = logging.getLogger(__name__)
 
 
 class Tracker:
-    def __init__(self, enabled: bool, terminal: Terminal) -> None:
-        self._terminal, self._feed, self._linked = terminal, Feed(self._sync), False
+    def __init__(self, enabled: bool, terminal: Terminal, wandb: bool = False) -> None:
+        self._wandb = WandbView() if wandb else None
+        self._wandb_feed = Feed(self._sync_wandb, "W&B")
+        self._terminal, self._feed, self._linked = terminal, Feed(self._sync, "MLflow"), False
         self._history: Callable[[], History] | None = None
         self._run: Run | None = None
         self.view = MlflowView(os.environ.get("MLFLOW_RUN_ID")) if enabled else None
@@ -39,8 +42,12 @@ class Tracker:
     def go_live(self) -> None:
         if self.view:
             self._feed.start()
+        if self._wandb:
+            self._wandb_feed.start()
 
     def close(self) -> None:
+        if self._wandb:
+            self._wandb_feed.close()
         if not self.view:
             return
         if not self._feed.close() and self._history:
@@ -55,6 +62,10 @@ class Tracker:
                 self.view.log_files(run, history, checkpoint=True)
         except Exception as error:
             log.warning("The checkpoint was not logged to MLflow, but is in the store: %s", error)
+
+    def _sync_wandb(self, last: bool) -> None:
+        if self._wandb and self._history:
+            self._wandb.sync(self._history(), last)
 
     def _sync(self, last: bool) -> None:
         assert self.view

@@ -1,6 +1,7 @@
 """Start a run, resume it, or say that it has finished."""
 
 import argparse
+from functools import partial
 from typing import Any
 
 from nanochat.cli.flags import add_settings, read_settings
@@ -17,5 +18,6 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
     with stoppable(execution, terminal) as stop:
         with stop.at_once():
             from nanochat.cli.launch import launch
+            from nanochat.train.job import make_job
 
-        return launch(experiment, execution, stop, terminal, arguments.started)
+        return launch(partial(make_job, experiment, execution), execution, stop, terminal, arguments.started)

@@ -12,7 +12,6 @@ from nanochat.cli.tracker import Tracker
 from nanochat.compile_cache import CompileCache
 from nanochat.config import NEVER, home
 from nanochat.data.cache import Cache
-from nanochat.data.prepare import prepare
 from nanochat.errors import Interrupted, UserError
 from nanochat.journal import Event, Journal
 from nanochat.plan import model_config
@@ -21,8 +20,8 @@ from nanochat.storage import LocalStore, Store
 from nanochat.tracking.console import Terminal
 from nanochat.tracking.summary import project_full_run
 from nanochat.tracking.tables import price_text
+from nanochat.train.fit import fit
 from nanochat.train.job import Job, full_plan
-from nanochat.train.pretrain import pretrain
 
 
 def lead_attempt(attempt: Attempt, job: Job, is_new: bool, terminal: Terminal, tracker: Tracker) -> History:
@@ -66,7 +65,7 @@ def work(attempt: Participant, job: Job, store: Store, terminal: Terminal, track
     journal.append("phase", name="data")
     cache = Cache(LocalStore(home()), shared)
     with ranks.together(patient=True), attempt.stop.at_once():
-        data = prepare(job.source, job.experiment, job.plan, terminal.progress, cache)
+        data = job.load_data(cache, terminal.progress)
     sharing.start("packed data", cache.share)
     journal.append("data", **data.describe())
     journal.append("phase", name="setup")
@@ -84,7 +83,7 @@ def work(attempt: Participant, job: Job, store: Store, terminal: Terminal, track
 
             journal.listeners.append(share_once_compiled)
 
-    pretrain(attempt, job, data, terminal.progress)
+    fit(attempt, job, data, terminal.progress)
     with suppress(Interrupted), attempt.stop.at_once():  # the run is done, whatever becomes of these uploads
         sharing.wait()
 

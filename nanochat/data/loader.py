@@ -6,7 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nanochat.model.loss import IGNORE
 from nanochat.ranks import Ranks
+
+NOT_A_TARGET = 2**31  # added to a token that is read, but not predicted
 
 
 class Loader:
@@ -23,9 +26,8 @@ class Loader:
         return inputs_and_targets(rows, self._device)
 
     def _read(self, step: int) -> Tensor:
-        return host_rows(
-            self._rows[step * self._rows_per_step : (step + 1) * self._rows_per_step][self._own], self._device
-        )
+        indices = np.arange(step * self._rows_per_step, (step + 1) * self._rows_per_step)[self._own]
+        return host_rows(self._rows[indices % len(self._rows)], self._device)  # only fine-tuning goes round again
 
 
 def host_rows(rows: np.ndarray, device: torch.device) -> Tensor:
@@ -36,4 +38,4 @@ def host_rows(rows: np.ndarray, device: torch.device) -> Tensor:
 
 def inputs_and_targets(rows: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
     rows = rows.to(device, non_blocking=device.type == "cuda")
-    return rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
+    return rows[:, :-1] % NOT_A_TARGET, rows[:, 1:].masked_fill(rows[:, 1:] >= NOT_A_TARGET, IGNORE)

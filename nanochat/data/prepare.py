@@ -55,7 +55,7 @@ def prepare(
     source: Source, experiment: Experiment, plan: Plan, progress: Progress = no_progress, cache: Cache | None = None
 ) -> Data:
     cache, context = cache or Cache(LocalStore(home())), experiment.max_seq_len
-    with _one_process_at_a_time():
+    with one_process_at_a_time():
         tokenizer = _tokenizer(cache, source.train, experiment.vocab_size, progress)
         train = _rows(cache, source.train, tokenizer, context, plan.tokens // context, "pack rows", progress)
     validation = prepare_validation(source, tokenizer, context, experiment.eval_tokens // context, progress, cache)
@@ -71,7 +71,7 @@ def prepare(
 def prepare_validation(
     source: Source, tokenizer: Encoder, context: int, count: int, progress: Progress, cache: Cache
 ) -> Rows:
-    with _one_process_at_a_time():
+    with one_process_at_a_time():
         return _rows(cache, source.validation, tokenizer, context, count, "pack validation", progress)
 
 
@@ -121,7 +121,7 @@ def _rows(
 
 
 @contextmanager
-def _one_process_at_a_time() -> Iterator[None]:
+def one_process_at_a_time() -> Iterator[None]:
     lock = home() / "prepare.lock"
     lock.parent.mkdir(parents=True, exist_ok=True)
     with lock.open("w") as file:

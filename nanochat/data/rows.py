@@ -61,8 +61,8 @@ def write_rows(
         path.write_bytes(json_bytes(manifest))
 
 
-def open_rows(folder: Path, count: int) -> Rows:
-    """The first `count` rows. Damage raises OSError, ValueError or KeyError."""
+def open_rows(folder: Path, count: int | None) -> Rows:
+    """The first `count` rows, or all. Damage raises OSError, ValueError or KeyError."""
     manifest = json.loads((folder / MANIFEST).read_bytes())
     require_format(manifest["format"], FORMAT, str(folder))
     shape = (manifest["rows"], manifest["row_length"])
@@ -78,6 +78,6 @@ def open_rows(folder: Path, count: int) -> Rows:
     if {TOKENS: digest.hexdigest(), COUNTS: file_sha256(folder / COUNTS)} != manifest["sha256"]:
         raise ValueError("a checksum is wrong")
 
-    counts = np.fromfile(folder / COUNTS, _COUNT_TYPE, count)
+    counts = np.fromfile(folder / COUNTS, _COUNT_TYPE, len(tokens))
     documents, repeated, source_tokens = (int(counts[name].sum()) for name in ("documents", "repeated", "tokens"))
     return Rows(tokens, sha256, documents, repeated, source_tokens, manifest["corpus_documents"])

@@ -8,6 +8,7 @@ import torch
 from nanochat.data.loader import host_rows, inputs_and_targets
 from nanochat.evals.hugging_face import HuggingFaceModel
 from nanochat.model.gpt import GPT
+from nanochat.model.loss import IGNORE
 from nanochat.progress import Progress
 from nanochat.tokenizer import Encoder
 
@@ -32,7 +33,7 @@ def row_scores(
         # Fill the last batch, since a new shape would compile again. BOS has no bytes, so it counts for nothing.
         batch = np.pad(batch, ((0, batch_rows - len(batch)), (0, 0)), constant_values=tokenizer.bos)
         inputs, targets = inputs_and_targets(host_rows(batch, model.device), model.device)
-        sizes = token_bytes[targets]
+        sizes = token_bytes[targets] * (targets != IGNORE)
         nats.append((model.token_losses(model(inputs), targets) * (sizes > 0)).sum(dim=1))
         byte_counts.append(sizes.sum(dim=1))
         progress("val_bpb", min(start + batch_rows, len(rows)), len(rows))

@@ -87,6 +87,8 @@ class Linear(nn.Module):
 
 def project(x: Tensor, *maps: Linear) -> Tensor:
     """The maps' outputs side by side, from one product. FP8 is for training only."""
+    if len(maps) > 1 and x.size(-2) == 1:  # in decoding, joining the weights would cost more than the product
+        return torch.cat([each(x) for each in maps], dim=-1)
     weight = torch.cat([each.weight for each in maps]) if len(maps) > 1 else maps[0].weight
     if all(each.fp8 for each in maps) and torch.is_grad_enabled():
         return fp8.linear(x, weight)
@@ -216,6 +218,13 @@ class GPT(nn.Module):
             if isinstance(module, nn.Embedding):
                 module.to(torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
         return self.to(device)
+
+    def for_inference(self) -> "GPT":
+        """Cast the weights once, rather than for each product."""
+        for module in self.modules():
+            if isinstance(module, Linear):
+                module.to(self.dtype)
+        return self.requires_grad_(False)
 
     def use_fp8(self, on: bool) -> None:
         self.fp8 = on

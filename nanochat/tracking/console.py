@@ -45,6 +45,13 @@ def dollars(value: float | None) -> str:
     return "unknown" if value is None else f"${value:.2f}" if abs(value) >= 0.1 or not value else f"${value:.4f}"
 
 
+def chat_table(tasks: dict[str, Any]) -> list[list[Any]]:
+    rows = [
+        [label, f"{task['accuracy']:.4f}", f"{task['baseline']:.2f}", task["examples"]] for label, task in tasks.items()
+    ]
+    return [["task", "accuracy", "chance", "examples"], *rows]
+
+
 class Terminal(logging.Handler):
     def __init__(self, to_stderr: bool = False, quiet: bool = False) -> None:
         super().__init__(logging.INFO)
@@ -126,6 +133,13 @@ class Terminal(logging.Handler):
 
     def on_event(self, event: Event) -> None:
         match event["type"]:
+            case "data" if "conversations" in event:
+                self.say(
+                    f"packed     {event['conversations']:,} conversations in {event['rows']:,} rows, {event['padding']:.0%} padding"
+                )
+            case "chat":
+                header, *rows = chat_table(event["chat_tasks"])
+                self.table(header, rows)
             case "data":
                 self.say(
                     f"packed     {event['packed_tokens']:,} tokens from {event['documents']:,} documents "

@@ -11,9 +11,9 @@ log = logging.getLogger(__name__)
 
 
 class Feed:
-    def __init__(self, sync: Callable[[bool], object]) -> None:
+    def __init__(self, sync: Callable[[bool], object], name: str) -> None:
         """`sync` is told whether it is called for the last time."""
-        self._sync = sync
+        self._sync, self._name = sync, name
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._up_to_date = False
@@ -38,7 +38,7 @@ class Feed:
                 failing = False
             except Exception as error:
                 if not failing:
-                    log.warning("MLflow cannot be updated; the journal keeps everything: %s", str(error)[:300])
+                    log.warning("%s cannot be updated; the journal keeps everything: %s", self._name, str(error)[:300])
                 failing = True
             if last:
                 self._up_to_date = not failing

@@ -142,6 +142,20 @@ class MlflowView:
             self.client.log_text(row_id, samples_text(samples), "samples.txt")
             self.client.set_tag(row_id, "nanochat.samples", str(len(samples)))
         self._sync_core(row, history)
+        chats = list(history.results("chat"))
+        for event in chats[int(row.data.tags.get("nanochat.chats", 0)) :]:
+            values = {
+                f"chat.{label}.{key}": task[key]
+                for label, task in event["chat_tasks"].items()
+                for key in ("accuracy", "examples")
+            }
+            metrics = [Metric(name, value, int(event["time"] * 1000), event["step"]) for name, value in values.items()]
+            self.client.log_batch(
+                row_id, metrics, tags=[RunTag("nanochat.chats", str(chats.index(event) + 1))], synchronous=True
+            )
+        base_id = history.record["experiment"].get("base_id")
+        if base_id and "mlflow.parentRunId" not in row.data.tags and (base := self._find(base_id)):
+            self.client.set_tag(row_id, "mlflow.parentRunId", base.info.run_id)
         return str(row_id)
 
     def _sync_core(self, row: "Row", history: History) -> None:
@@ -163,7 +177,7 @@ class MlflowView:
         """Log a finished run's report and its last checkpoint; by default that only if its last attempt asked."""
         if not (history.finished and history.attempts):
             return
-        folders = {"report": f"{run.folder}/{REPORT}"}
+        folders = {kind: f"{run.folder}/{kind}" for kind in (REPORT, "speedrun")}
         if history.attempts[-1].info["execution"]["upload_checkpoint"] if checkpoint is None else checkpoint:
             folders["checkpoint"] = history.saved()["folder"]
         row = self._row(history)

@@ -2,10 +2,11 @@
 
 import importlib.util
 import re
+from typing import Any
 
 from nanochat.redact import redact
 from nanochat.run import History, Run
-from nanochat.tracking.console import dollars, duration, figure
+from nanochat.tracking.console import chat_table, dollars, duration, figure
 from nanochat.tracking.core_results import core_headline
 from nanochat.tracking.series import new_points
 from nanochat.tracking.summary import summarize
@@ -54,6 +55,8 @@ def report_files(history: History) -> dict[str, bytes]:
             f"{core_headline(core)}, at step {core['step']}",
             _table([["task", "accuracy", "centred", "examples"], *rows]),
         ]
+    if summary["chat_tasks"]:
+        page += ["## Chat", _table(chat_table(summary["chat_tasks"]))]
     if summary["samples"]:
         page += [
             "## Samples",
@@ -70,6 +73,19 @@ def report_files(history: History) -> dict[str, bytes]:
         }
         page += ["## Hardware and code of the last attempt", _table([["", ""], *map(list, machine.items())])]
     return files | {"report.md": ("\n\n".join(page) + "\n").encode()}
+
+
+def pipeline_report(name: str, stages: dict[str, dict[str, Any]], histories: list[History]) -> dict[str, bytes]:
+    """The stages' totals, then each run's own report."""
+    rows = [[stage, duration(spent["wall_s"]), dollars(spent["cost_usd"])] for stage, spent in stages.items()]
+    page, files = [f"# Speedrun {_text(name)}", _table([["stage", "time", "cost"], *rows])], {}
+    for number, history in enumerate(histories, 1):
+        own = report_files(history)
+        page.append(
+            re.sub("(?m)^#", "##", own.pop("report.md").decode()).replace("(curves.png)", f"({number}-curves.png)")
+        )
+        files |= {f"{number}-{file}": data for file, data in own.items()}
+    return files | {"report.md": "\n\n".join(page).encode()}
 
 
 def _table(rows: Table) -> str:

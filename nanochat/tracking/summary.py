@@ -51,6 +51,7 @@ def summarize(history: History) -> dict[str, Any]:
         "val_bpb_step": evaluated.get("step"),
         "core": core and core["core"],
         "core_result": _values(core),
+        "chat_tasks": {label: task for event in history.results("chat") for label, task in event["chat_tasks"].items()},
         "checkpoint": saved.get("folder"),
         "checkpoint_step": saved.get("step"),
         "weights_sha256": saved.get("weights_sha256"),

@@ -3,35 +3,63 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 from nanochat.config import AUTO, NEVER, Execution, Experiment, user_path
+from nanochat.data.cache import Cache
+from nanochat.data.prepare import Data, prepare
 from nanochat.data.sources import NAMED_DATA, Source, find_source
 from nanochat.errors import UserError
 from nanochat.evals.core.bundle import BundleUnavailable, load_tasks
 from nanochat.evals.core.tasks import Task
 from nanochat.model.kernel_choice import load_kernel
-from nanochat.plan import Plan, make_plan
+from nanochat.plan import Plan, Rates, make_plan, rates_at
+from nanochat.progress import Progress
 from nanochat.provenance import code_sha256
 from nanochat.ranks import Ranks
 from nanochat.run import History
 from nanochat.runtime import Runtime, choose_runtime
 from nanochat.storage import fingerprint
+from nanochat.train.state import Tensors
 
 log = logging.getLogger(__name__)
 
 
+class Described(Protocol):
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def identity(self) -> str: ...
+
+
 @dataclass(frozen=True)
 class Job:
+    """Pretraining. Fine-tuning overrides the methods."""
+
     experiment: Experiment
     execution: Execution
     plan: Plan
     runtime: Runtime
-    source: Source
+    source: Described
     core_tasks: Sequence[Task] = ()
 
     def record(self) -> dict[str, Any]:
         return {"experiment": asdict(self.experiment), "plan": asdict(self.plan), "source": self.source.identity}
+
+    def load_data(self, cache: Cache, progress: Progress) -> Data:
+        assert isinstance(self.source, Source)
+        return prepare(self.source, self.experiment, self.plan, progress, cache)
+
+    def rates_at(self, step: int) -> Rates:
+        return rates_at(step, self.experiment, self.plan)
+
+    def fill_initial(self, tensors: Tensors) -> None:
+        """The state of step 0, where it is not the seed's."""
+
+    def earlier_steps(self) -> int:
+        """Steps that the initial optimizer state has already taken."""
+        return 0
 
     def derived_name(self) -> str:
         """The same settings, text and code give the same name on any machine, so that launching again resumes."""
@@ -43,7 +71,7 @@ class Job:
 
 def check_same_experiment(history: History, experiment: Experiment, plan: Plan, source: str) -> None:
     record, given = history.record, asdict(experiment)
-    stored = asdict(Experiment()) | record["experiment"]  # a setting newer than the run had its default
+    stored = asdict(type(experiment)()) | record["experiment"]  # a setting newer than the run had its default
     if record["source"] == source:
         stored["data"] = given["data"]  # the same text, perhaps in another place
     changes = [f"{key} (was {stored[key]}, now {value})" for key, value in given.items() if stored[key] != value]

@@ -1,16 +1,16 @@
-"""Pretraining: the loop, given packed rows and the recipe's schedule."""
+"""Runs a job, pretraining or fine-tuning: builds or resumes the state, and hands it to the loop."""
 
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from nanochat.attempt import Attempt, Participant
+from nanochat.data.chat_rows import ChatData
 from nanochat.data.loader import Loader
 from nanochat.data.prepare import Data
 from nanochat.errors import RunFailed, UserError
-from nanochat.plan import Rates, rates_at
+from nanochat.plan import Rates
 from nanochat.progress import Progress, no_progress
 from nanochat.runtime import is_out_of_memory
 from nanochat.train.evaluations import pretraining_evaluations
@@ -24,7 +24,7 @@ from nanochat.train.state import TrainState
 from nanochat.train.step import train_step
 
 
-def pretrain(attempt: Participant, job: Job, data: Data, progress: Progress = no_progress) -> None:
+def fit(attempt: Participant, job: Job, data: Data, progress: Progress = no_progress) -> None:
     experiment, plan, ranks = job.experiment, job.plan, job.runtime.ranks
     if any(other != data.identity() for other in ranks.gather(data.identity())):
         raise UserError("The nodes have different text under --data. Give them all the same files.")
@@ -42,8 +42,7 @@ def pretrain(attempt: Participant, job: Job, data: Data, progress: Progress = no
         state, saver, choices = _resumed_state(attempt, job, data)
         evaluations = pretraining_evaluations(attempt, job, state, data, progress_or_stop)
         meter = Meter(attempt.journal, plan, job.runtime.device, choices)
-        schedule = partial(rates_at, experiment=experiment, plan=plan)
-        train(attempt, state, plan.num_iterations, schedule, take_step, evaluations, saver, meter)
+        train(attempt, state, plan.num_iterations, job.rates_at, take_step, evaluations, saver, meter)
     except Exception as error:
         if is_out_of_memory(error):
             raise RunFailed(
@@ -64,8 +63,15 @@ def _resumed_state(attempt: Participant, job: Job, data: Data) -> tuple[TrainSta
     tensors = state.tensors()
     with ranks.together(), attempt.stop.at_once():
         if isinstance(attempt, Attempt):
-            meta = {"model": asdict(state.model.config), "experiment": asdict(job.experiment), "plan": asdict(job.plan)}
+            meta: dict[str, Any] = {
+                "model": asdict(state.model.config),
+                "experiment": asdict(job.experiment),
+                "plan": asdict(job.plan),
+            }
+            meta |= {"chat": isinstance(data, ChatData), "earlier_steps": job.earlier_steps()}
             shelf = Shelf(attempt, tensors, data.tokenizer, meta | {"data": data.identity()}, job.execution)
-            step = shelf.resume(tensors)
+            if not (step := shelf.resume(tensors)):
+                job.fill_initial(tensors)
+    state.optimizer.earlier_steps = job.earlier_steps()
     state.adopt(tensors, step)
     return state, Saver(state, shelf), choices

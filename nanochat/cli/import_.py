@@ -1,0 +1,66 @@
+"""Make a run of a model in upstream nanochat's cache folder, without executing any of it."""
+
+import argparse
+from dataclasses import asdict, fields
+from typing import Any
+
+from nanochat.attempt import Attempt
+from nanochat.cli.stores import add_store, open_store
+from nanochat.config import Execution, Experiment, user_path
+from nanochat.errors import UserError
+from nanochat.provenance import code_version, this_process
+from nanochat.run import Run
+from nanochat.stop import Stop
+from nanochat.storage import json_bytes
+from nanochat.tracking.console import Terminal
+from nanochat.tracking.summary import summarize
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", help="upstream's cache folder, such as ~/.cache/nanochat")
+    parser.add_argument("--run-name", required=True, metavar="NAME")
+    parser.add_argument(
+        "--checkpoint", metavar="STAGE/TAG", help="such as base/d24 or sft/d24, if the folder has several"
+    )
+    add_store(parser)
+
+
+def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
+    from nanochat import checkpoint
+    from nanochat.cli.pricing import find_billing
+    from nanochat.plan import make_plan
+    from nanochat.upstream import read_upstream
+
+    run = Run(open_store(arguments.store, for_writing=True), arguments.run_name)
+    model = read_upstream(user_path(arguments.folder), arguments.checkpoint)
+    config, snapshot = model.config, checkpoint.Snapshot(model.tensors)
+    snapshot.take(model.tensors)
+    known = {
+        spec.name: model.settings[spec.name] for spec in fields(Experiment) if model.settings.get(spec.name) is not None
+    }
+    known = known if model.stage == "base" else {}  # a later stage's flags share names with these, but not meanings
+    shape = {"depth": config.depth, "aspect_ratio": config.width // config.depth, "head_dim": config.head_dim}
+    shape |= {"max_seq_len": config.context, "vocab_size": config.vocab_size, "num_iterations": max(model.step, 1)}
+    experiment = Experiment(**known | shape | {"window_pattern": config.window_pattern})
+    described = {"experiment": asdict(experiment), "plan": asdict(make_plan(experiment))}
+    if not run.create(**described, source="imported"):
+        raise UserError(f"The run {run.name} exists. Give another --run-name.")
+
+    execution = Execution(run_name=run.name, store=run.store.uri, cloud="none", report=False)
+    billing = find_billing(execution, "", 0, 1, run.store) | {"since": arguments.started}
+    info = {
+        "started": arguments.started,
+        "execution": asdict(execution),
+        "code": code_version(),
+        "process": this_process(),
+    }
+    attempt = Attempt(run, Stop(), info | {"billing": billing})
+    with attempt.running():
+        meta = {"format": checkpoint.FORMAT, "run": run.name, "step": model.step, "model": asdict(config), **described}
+        meta |= {"chat": model.stage != "base", "data": {"tokenizer_sha256": model.tokenizer.sha256}}
+        target = checkpoint.checkpoint_at(run.store, run.folder, attempt.number, model.step)
+        files = {checkpoint.TOKENIZER: model.tokenizer.to_json(), checkpoint.META: json_bytes(meta)}
+        weights_sha256 = target.write({checkpoint.MODEL: snapshot.file, **files})
+        attempt.journal.append("resume", step=model.step, folder=target.folder, weights_sha256=weights_sha256)
+    terminal.say(f"Imported the {model.stage} model of step {model.step} as {run.name}.")
+    return summarize(attempt.history())

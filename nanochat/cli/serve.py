@@ -1,0 +1,59 @@
+"""Serve a model: a chat page, and an OpenAI-compatible API."""
+
+import argparse
+import contextlib
+import os
+import socket
+from typing import Any
+
+from nanochat.cli.chat import add_model_arguments, load_engine
+from nanochat.cli.flags import read_fields, whole_number
+from nanochat.config import Sampling
+from nanochat.errors import UserError
+from nanochat.tracking.console import Terminal
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="any but loopback needs NANOCHAT_API_KEY (default: 127.0.0.1)"
+    )
+    parser.add_argument("--port", type=whole_number, default=8000, metavar="N", help="(default: 8000)")
+    parser.add_argument("--allowed-host", action="append", default=[], metavar="NAME", help="a DNS name to answer to")
+    parser.add_argument(
+        "--queue", type=whole_number, default=16, metavar="N", help="requests held at once (default: 16)"
+    )
+
+
+def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
+    import uvicorn
+
+    from nanochat.chat.guard import MAX_BODY_BYTES, is_loopback
+
+    host, key, sampling = arguments.host, os.environ.get("NANOCHAT_API_KEY"), read_fields(Sampling, vars(arguments))
+    if not key and (arguments.allowed_host or not is_loopback(host)):
+        raise UserError("Others could reach this server. Set NANOCHAT_API_KEY to a long secret first.")
+    if arguments.queue < 1:
+        raise UserError("--queue must be at least 1.")
+    try:
+        listener = socket.create_server(
+            (host, arguments.port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except (OSError, OverflowError) as error:
+        raise UserError(
+            f"Cannot listen on {host}, port {arguments.port}: {error}. Give another --host or --port."
+        ) from error
+
+    from nanochat.chat.server import make_app
+
+    with listener, contextlib.suppress(KeyboardInterrupt):
+        engine = load_engine(arguments)
+        terminal.say(
+            f"{engine.name} is at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", "bold"
+        )
+        terminal.say(
+            f"Limits: {engine.model.config.context:,} tokens, {MAX_BODY_BYTES:,} bytes, {arguments.queue} requests at once."
+        )
+        app = make_app(engine, sampling, key, arguments.allowed_host, arguments.queue)
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=2)).run([listener])
+    return {}

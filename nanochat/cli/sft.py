@@ -1,0 +1,49 @@
+"""Fine-tune a base model on conversations; resumes as `train` does."""
+
+import argparse
+from dataclasses import fields
+from typing import Any
+
+from nanochat.cli.flags import add_fields, read_fields
+from nanochat.cli.processes import hand_over_if_many
+from nanochat.cli.signals import stoppable
+from nanochat.cli.stores import open_store
+from nanochat.config import Execution, Finetuning, home
+from nanochat.storage import LocalStore
+from nanochat.tracking.console import Terminal
+
+PRETRAINING_ONLY = ("core_metric_every", "core_metric_max_per_task", "eval_bundle", "sample_every", "dry_run")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_fields(parser.add_argument_group("experiment (fixed for the run)"), Finetuning)
+    wanted = [spec.name for spec in fields(Execution) if spec.name not in PRETRAINING_ONLY]
+    add_fields(parser.add_argument_group("execution (may change on resume)"), Execution, only=wanted)
+
+
+def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
+    settings, execution = read_fields(Finetuning, vars(arguments)), read_fields(Execution, vars(arguments))
+    hand_over_if_many(arguments.argv, execution)
+    with stoppable(execution, terminal) as stop:
+        with stop.at_once():
+            from nanochat.checkpoint import Checkpoint
+            from nanochat.cli.launch import launch
+            from nanochat.cli.subjects import from_newest_whole
+            from nanochat.data.cache import Cache
+            from nanochat.ranks import Ranks
+            from nanochat.train.finetune import make_finetune_job
+            from nanochat.train.job import Job
+
+        def usable(source: Checkpoint) -> Checkpoint:
+            source.tokenizer()
+            return source
+
+        def make_job(ranks: Ranks) -> Job:
+            base_run, base = from_newest_whole(settings.model, execution.store, usable)
+            store = open_store(execution.store)
+            cache = Cache(LocalStore(home()), store if store.remote else None)
+            with terminal.showing_progress():
+                base_id = base_run.history().record["id"] if base_run else ""
+                return make_finetune_job(settings, execution, base, base_id, ranks, cache, terminal.progress)
+
+        return launch(make_job, execution, stop, terminal, arguments.started)

@@ -1,0 +1,29 @@
+# The whole pipeline at depth 24, on eight spot H100s. See docs/chat.md and docs/spot.md.
+#   sky launch sky/speedrun.yaml        after a preemption, launch again to resume
+#   sky jobs launch sky/speedrun.yaml   resumes by itself
+name: nanochat-speedrun
+workdir: .
+
+resources:
+  accelerators: H100:8
+  use_spot: true
+  disk_size: 256
+  any_of: [{infra: aws}, {infra: gcp}, {infra: azure}, {infra: nebius}]
+  job_recovery:
+    recover_on_exit_codes: [75]
+  autostop: {idle_minutes: 2, down: true, wait_for: jobs}
+
+# Change these with --env NAME=VALUE. Pass credentials with --secret NAME, never here.
+envs:
+  COMMAND: speedrun
+  PRESET: d24
+  SETTINGS: ""             # more flags for `nanochat speedrun`, such as "--seed 1"
+  RUN_NAME: ""             # empty: derived from settings and code
+  STORE: s3                # your own private bucket; or s3://BUCKET/PREFIX
+  MLFLOW_TRACKING_URI: ""  # empty: bring the run home with `nanochat sync --store s3`
+  FLASH_ATTN_3: flash-attn-3  # a prebuilt wheel to try; empty for none
+  MARKET: spot             # for the price, on clouds that do not say; on-demand with --no-use-spot
+  TIME_LIMIT: 4h           # for each attempt
+
+setup: timeout 20m bash entrypoints/spot_setup.sh
+run: exec bash entrypoints/spot_run.sh
