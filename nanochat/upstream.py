@@ -103,7 +103,7 @@ def read_upstream(folder: Path, choice: str | None) -> UpstreamModel:
         differences.append(f"the tokenizer has {tokenizer.vocab_size} tokens and the model {config.vocab_size}")
     if differences:
         raise UserError(
-            f"{path} is of another architecture than nanochat at 92d63d4: {'; '.join(differences)}. Use a model from that code."
+            f"{path} is of another architecture: {'; '.join(differences)}. Use one from nanochat at 92d63d4."
         )
 
     tensors = {name: stored[upstream_name(name)] for name in shapes}

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from botocore.config import Config
@@ -14,6 +15,7 @@ os.environ.update(
     SKYPILOT_DISABLE_USAGE_COLLECTION="1",
     AWS_EC2_METADATA_DISABLED="true",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_DATASETS_CACHE=os.path.join(tempfile.gettempdir(), "nanochat-test-datasets"),  # noqa: PTH118
     OMP_NUM_THREADS="1",  # tests run side by side
 )
 for inherited in (

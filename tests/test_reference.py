@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import re
 import zlib
 
 import numpy as np
@@ -20,31 +19,17 @@ from nanochat.plan import make_plan, rates_at
 from nanochat.train.passes import Passes
 from nanochat.train.state import TrainState
 from nanochat.train.step import train_step
+from nanochat.upstream import upstream_name
 
 MODEL, DATA = reference("model"), reference("data")
-RENAMES = {
-    "transformer.wte": "embedding",
-    "transformer.h": "blocks",
-    "attn.c_proj": "attention.out",
-    "attn.c_": "attention.",
-    "attn.ve_gate": "attention.value_gate",
-    "mlp.c_fc": "mlp.up",
-    "mlp.c_proj": "mlp.down",
-    "lm_head": "head",
-    "value_embeds": "value_embeddings",
-}
 
 
 def named_random(name):
     return np.random.RandomState(zlib.crc32(name.encode()))
 
 
-def our_parameters(model, upstream_name):
-    if re.fullmatch("(resid|x0)_lambdas", upstream_name):
-        return [getattr(block, upstream_name[:-1]) for block in model.blocks]
-    for theirs, ours in RENAMES.items():
-        upstream_name = upstream_name.replace(theirs, ours)
-    return [model.get_parameter(upstream_name)]
+def our_parameters(model, theirs):
+    return [parameter for name, parameter in model.named_parameters() if upstream_name(name) == theirs]
 
 
 def joined(tensors):

@@ -71,5 +71,5 @@ class Engine:
     def _check_size(self, tokens: int) -> None:
         if tokens >= self.model.config.context:
             raise TooLong(
-                f"this is longer than the model's context of {self.model.config.context} tokens; shorten it, or start a new chat"
+                f"this overflows the model's context of {self.model.config.context} tokens; shorten it, or start anew"
             )

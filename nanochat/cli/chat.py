@@ -53,8 +53,9 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
             raise UserError(f"--prompt: {error}.") from error
         return {"text": _show(reply), "finish_reason": reply.finish_reason}
 
+    kind = "" if engine.is_chat_model else ", a base model"
     terminal.say(
-        f"{engine.name}{'' if engine.is_chat_model else ', a base model'}. /new starts again, Ctrl-C stops a reply, Ctrl-D leaves.",
+        f"{engine.name}{kind}. /new starts again, Ctrl-C stops a reply, Ctrl-D leaves.",
         "dim",
     )
     messages: list[dict[str, Any]] = []

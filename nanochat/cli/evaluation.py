@@ -113,9 +113,7 @@ def _measures(request: Request, subject: Subject) -> list[str]:
     usual = ["chat"] if subject.meta.get("chat") else ["bpb", "core", "sample"] if subject.meta else ["core"]
     measures = asked or needed or usual
     if set(needed) - set(measures):
-        raise UserError(
-            f"--tasks names tasks of {' and '.join(needed)}, so --what must too. The chat tasks are {', '.join(CHAT_TASKS)}."
-        )
+        raise UserError(f"--tasks needs --what {','.join(needed)}. The chat tasks are {', '.join(CHAT_TASKS)}.")
     if "chat" in measures and not subject.meta:
         raise UserError("The chat tasks need nanochat's own chat format. Leave chat out of --what for this model.")
     if "bpb" in measures and not request.data and subject.meta.get("chat"):

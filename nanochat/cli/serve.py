@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
             f"{engine.name} is at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", "bold"
         )
         terminal.say(
-            f"Limits: {engine.model.config.context:,} tokens, {MAX_BODY_BYTES:,} bytes, {arguments.queue} requests at once."
+            f"Limits: {engine.model.config.context:,} tokens, {MAX_BODY_BYTES:,} bytes, {arguments.queue} requests."
         )
         app = make_app(engine, sampling, key, arguments.allowed_host, arguments.queue)
         uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=2)).run([listener])

@@ -135,7 +135,8 @@ class Terminal(logging.Handler):
         match event["type"]:
             case "data" if "conversations" in event:
                 self.say(
-                    f"packed     {event['conversations']:,} conversations in {event['rows']:,} rows, {event['padding']:.0%} padding"
+                    f"packed     {event['conversations']:,} conversations in {event['rows']:,} rows"
+                    f" ({event['padding']:.0%} padding)"
                 )
             case "chat":
                 header, *rows = chat_table(event["chat_tasks"])
