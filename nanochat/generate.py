@@ -59,7 +59,7 @@ def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Te
     logits, ids = logits.topk(min(sampling.top_k or logits.size(-1), logits.size(-1)))
     chances = (logits / sampling.temperature).softmax(-1)
     if sampling.top_p < 1:
-        chances = chances * (chances.cumsum(-1) - chances < sampling.top_p)
+        chances = chances * (chances.cumsum(-1) - chances < max(sampling.top_p, 1e-9))  # the first always stays
     return ids.gather(1, torch.multinomial(chances, 1, generator=generator))[:, 0]
 
 

@@ -59,6 +59,7 @@ def test_sampling_obeys_its_limits():
         {1, 3},
         {1},
     ]
+    assert set(drawn(top_p=1e-50).tolist()) == {1}
     assert (drawn(temperature=0.5) == 1).float().mean() == pytest.approx(0.25 / 0.345, abs=0.04)
 
 

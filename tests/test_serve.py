@@ -1,5 +1,6 @@
 """`chat` and `serve`, against one real server."""
 
+import asyncio
 import contextlib
 import io
 import os
@@ -14,6 +15,7 @@ import pytest
 import requests
 
 from helpers import TINY, flags, free_port, server_process, wait_for
+from nanochat.chat import guard
 from nanochat.cli.main import main
 
 KEY = "a-long-test-secret"
@@ -84,6 +86,29 @@ def test_the_openai_client_gets_the_same_greedy_text_streamed_and_not(server):
 def test_refusals_say_why(server, request_, status, words):
     response = post(server, **{"prompt": "a"} | request_)
     assert response.status_code == status and words in response.json()["error"]["message"]
+
+
+def test_a_client_that_stalls_loses_its_place(monkeypatch):
+    monkeypatch.setattr(guard, "STALLED_S", 0.01)
+    scope = {
+        "type": "http",
+        "method": "POST",
+        "path": "/v1/completions",
+        "headers": [(b"host", b"localhost"), (b"content-length", b"9")],
+    }
+    seen = []
+
+    async def app(scope, receive, send):
+        seen.append((await receive())["type"])
+        await send({})
+
+    async def never(*arguments):
+        await asyncio.Event().wait()
+
+    guarded = guard.Guard(app, None, [], queue=1)
+    for _ in range(2):
+        asyncio.run(guarded(scope, never, never))
+    assert seen == ["http.disconnect"] * 2
 
 
 def test_another_address_needs_a_key(cli):

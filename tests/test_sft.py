@@ -84,6 +84,13 @@ def test_it_resumes_exactly_and_refuses_other_data_or_tokenizer(cli, sft, home):
     )
 
 
+def test_an_unfinished_base_is_taken_only_by_its_checkpoint(cli, sft, home):
+    with sigterm_after(2):
+        cli.train(run_name="cut", max_seq_len=64)
+    assert sft(model="cut").refused("has not finished")
+    assert sft(model=home / cli.show("cut")["checkpoint"]).code == 0
+
+
 def test_mostly_oversized_and_prompt_only_conversations(sft):
     long, ask = " ".join(documents(30, 2)), [{"role": "user", "content": "tea"}]
     Path("odd.jsonl").write_bytes(jsonl([exchange("tea", long)] * 3 + [exchange(long, "no")] * 40 + [ask] * 50))

@@ -1,15 +1,19 @@
 """What a request must pass before it reaches the model: host, origin, key, size and a place in the queue."""
 
+import asyncio
 import hmac
 import ipaddress
 from collections.abc import Collection
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MAX_BODY_BYTES = 2**20
+STALLED_S = 30  # a client that neither sends nor reads for this long loses its place
 
 
 def error_response(status: int, message: str, headers: dict[str, str] | None = None) -> JSONResponse:
@@ -41,8 +45,25 @@ class Guard:
             return await refusal(scope, receive, send)
         queued = scope["method"] == "POST"
         self._admitted += queued
+        body_deadline: float | None = asyncio.get_running_loop().time() + STALLED_S
+
+        async def receive_in_time() -> Message:
+            nonlocal body_deadline
+            try:
+                async with asyncio.timeout_at(body_deadline):
+                    message = await receive()
+            except TimeoutError:
+                return {"type": "http.disconnect"}
+            body_deadline = body_deadline if message.get("more_body") else None
+            return message
+
+        async def send_in_time(message: Message) -> None:
+            async with asyncio.timeout(STALLED_S):
+                await send(message)
+
         try:
-            await self._app(scope, receive, send)
+            with suppress(TimeoutError, ClientDisconnect):
+                await self._app(scope, receive_in_time, send_in_time)
         finally:
             self._admitted -= queued
 

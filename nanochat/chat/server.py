@@ -167,7 +167,7 @@ def make_app(engine: Engine, defaults: Sampling, key: str | None, hosts: Collect
 class _ClosingStream(StreamingResponse):
     """Gives up the model's turn the moment that its client leaves, rather than whenever it is collected."""
 
-    async def __call__(self, *arguments: Any) -> None:  # type: ignore[override]
+    async def __call__(self, *arguments: Any) -> None:
         assert isinstance(self.body_iterator, AsyncGenerator)
         async with aclosing(self.body_iterator):
             await super().__call__(*arguments)

@@ -36,7 +36,7 @@ def load_engine(arguments: argparse.Namespace) -> "Engine":
 
     def read(source: Checkpoint) -> Engine:
         meta, tokenizer = source.meta(), source.tokenizer()
-        return Engine(meta["run"], placed_model(source, runtime).for_inference(), tokenizer, meta["chat"])
+        return Engine(meta["run"], placed_model(source, runtime).for_inference(), tokenizer, meta.get("chat", False))
 
     return from_newest_whole(arguments.model, execution.store, read)[1]
 

@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
             tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}  # in their stored dtypes
         settings = meta["experiment"] | {"total_batch_size": meta["plan"]["total_batch_size"]}
         return meta["run"], UpstreamModel(
-            config, tensors, source.tokenizer(), meta["step"], "sft" if meta["chat"] else "base", settings
+            config, tensors, source.tokenizer(), meta["step"], "sft" if meta.get("chat") else "base", settings
         )
 
     _, (tag, model) = from_newest_whole(arguments.model, arguments.store, read)

@@ -38,13 +38,22 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
     known = {
         spec.name: model.settings[spec.name] for spec in fields(Experiment) if model.settings.get(spec.name) is not None
     }
-    known = known if model.stage == "base" else {}  # a later stage's flags share names with these, but not meanings
-    shape = {"depth": config.depth, "aspect_ratio": config.width // config.depth, "head_dim": config.head_dim}
+    if model.stage != "base":  # a later stage's other flags share names with these, but not meanings
+        known = {name: known[name] for name in ("total_batch_size",) if name in known}
+    known.pop("window_pattern", None)
+    shape: dict[str, Any] = {
+        "depth": config.depth,
+        "aspect_ratio": config.width // config.depth,
+        "head_dim": config.head_dim,
+    }
     shape |= {"max_seq_len": config.context, "vocab_size": config.vocab_size, "num_iterations": max(model.step, 1)}
-    experiment = Experiment(**known | shape | {"window_pattern": config.window_pattern})
+    experiment = Experiment(**known | shape, window_pattern=config.window_pattern)
     described = {"experiment": asdict(experiment), "plan": asdict(make_plan(experiment))}
     if not run.create(**described, source="imported"):
-        raise UserError(f"The run {run.name} exists. Give another --run-name.")
+        history = run.history()
+        cut_short = history.record["source"] == "imported" and not history.finished
+        if not (cut_short and history.record["experiment"] == described["experiment"]):
+            raise UserError(f"The run {run.name} exists. Give another --run-name.")
 
     execution = Execution(run_name=run.name, store=run.store.uri, cloud="none", report=False)
     billing = find_billing(execution, "", 0, 1, run.store) | {"since": arguments.started}

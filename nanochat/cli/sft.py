@@ -9,6 +9,7 @@ from nanochat.cli.processes import hand_over_if_many
 from nanochat.cli.signals import stoppable
 from nanochat.cli.stores import open_store
 from nanochat.config import Execution, Finetuning, home
+from nanochat.errors import UserError
 from nanochat.storage import LocalStore
 from nanochat.tracking.console import Terminal
 
@@ -40,6 +41,10 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
 
         def make_job(ranks: Ranks) -> Job:
             base_run, base = from_newest_whole(settings.model, execution.store, usable)
+            if base_run and "/" not in settings.model and not base_run.history().finished:
+                raise UserError(
+                    f"{base_run.name} has not finished. Finish it, or give --model one checkpoint: {base.uri}"
+                )
             store = open_store(execution.store)
             cache = Cache(LocalStore(home()), store if store.remote else None)
             with terminal.showing_progress():

@@ -9,11 +9,12 @@ from costs.ledger import total
 from nanochat.cli.flags import add_fields, as_flags, read_fields
 from nanochat.cli.processes import run_child
 from nanochat.cli.stores import open_store
-from nanochat.config import Execution, Experiment, Finetuning, flag, user_path
+from nanochat.config import NEVER, Execution, Experiment, Finetuning, flag, user_path
 from nanochat.errors import BudgetReached, Exit
 from nanochat.presets import SPEEDRUNS
 from nanochat.provenance import code_sha256
 from nanochat.run import Run
+from nanochat.stop import Stop
 from nanochat.storage import fingerprint
 from nanochat.tracking.billing import billing_of, last_heard
 from nanochat.tracking.console import Terminal, dollars, duration
@@ -69,8 +70,10 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
     chat_identity(arguments.sft_data)
     store = open_store(execution.store, for_writing=True)
     base, tuned = Run(store, name), Run(store, f"{name}-sft")
-    if not ((history := tuned.read()) and history.finished):
-        _fetch_chat_sets(arguments.sft_data, sets.get("chat_sets"))
+    if not base.read():  # not on a resume, which the hub being away must not end
+        stop = Stop()
+        with stop.on_signals(), stop.at_once():
+            _fetch_chat_sets(arguments.sft_data, sets.get("chat_sets"))
 
     def stage(command: str, settings: dict[str, Any]) -> None:
         terminal.say(f"\nStage: {command}", "bold")
@@ -88,15 +91,17 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
     if execution.node_rank:
         return {}
     stage("eval", evaluation)
+    if execution.core_metric_every != NEVER and spent["core"] is None:  # its bundle was out of reach then
+        stage("eval", evaluation | {"model": name, "what": "core", "max_per_task": execution.core_metric_max_per_task})
 
     histories = [base.history(), tuned.history()]
-    eval_s = sum(last_heard(log) - log.info["started"] for log in histories[1].evaluations)
+    eval_s = sum(last_heard(log) - log.info["started"] for history in histories for log in history.evaluations)
     billing = billing_of(histories[1], histories[1].attempts[-1])
     stages = {
         label: {key: summarize(history)[key] for key in ("wall_s", "cost_usd")}
         for label, history in zip(("pretraining", "fine-tuning"), histories, strict=True)
     }
-    stages["chat evaluation"] = {"wall_s": eval_s, "cost_usd": cost_of(eval_s, billing["price_per_hour"])}
+    stages["evaluation"] = {"wall_s": eval_s, "cost_usd": cost_of(eval_s, billing["price_per_hour"])}
     totals = {key: total(each[key] for each in stages.values()) for key in ("wall_s", "cost_usd")}
     for file, data in pipeline_report(name, stages | {"total": totals}, histories).items():
         store.write(f"{tuned.folder}/speedrun/{file}", data)

@@ -70,7 +70,7 @@ def prepare_chat(
         else None
     )
     entry = f"chat-rows/{fingerprint(rows.FORMAT, chat_identity(data), copies, tokenizer.sha256, context, seed)}"
-    tally, made = Counter[str](), {}
+    tally, made = Counter[str](), dict[str, list[Document]]()
 
     def split(name: str) -> tuple[rows.Rows, dict[str, int]]:
         def write(folder: Path) -> None:
@@ -80,6 +80,7 @@ def prepare_chat(
                 )
             LocalStore(folder).write(TALLY, json_bytes(tally))
             packed = list(pack_whole(made[name], context + 1, tokenizer.bos))
+            random.Random(seed if name == "train" else 0).shuffle(packed)  # packing sorts by length
             rows.write_rows(folder, iter(packed), len(packed), 2**32, len(made[name]), "pack conversations", progress)
 
         def read(folder: Path) -> tuple[rows.Rows, dict[str, int]]:

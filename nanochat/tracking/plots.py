@@ -43,7 +43,7 @@ def curves(points: Sequence[Point]) -> bytes:
 @rc_context(_STYLE)
 def frontier(groups: Sequence[dict[str, Any]]) -> bytes:
     """For groups that are comparable and priced."""
-    figure = Figure((7, 4), layout="constrained")
+    figure = Figure((9, 4), layout="constrained")
     axes = figure.subplots()
     for group in groups:
         cost, bpb = group["cost_usd"], group["val_bpb"]
@@ -55,12 +55,10 @@ def frontier(groups: Sequence[dict[str, Any]]) -> bytes:
         bars = axes.errorbar(cost["mean"], bpb["mean"], bpb["interval"], cost["interval"], "o", capsize=3, label=label)
         axes.scatter(cost["values"], bpb["values"], 8, color=bars.lines[0].get_color(), alpha=0.5)
     best = sorted((group["cost_usd"]["mean"], group["val_bpb"]["mean"]) for group in groups if group["on_frontier"])
-    axes.step(
-        *zip(*best, strict=True), where="post", color="gray", linestyle="--", linewidth=1, label="frontier", zorder=0
-    )
+    axes.step(*zip(*best, strict=True), where="post", color="lightgray", linewidth=7, label="frontier", zorder=0)
     axes.set(xlabel="dollars a run", ylabel="final val_bpb", title="Means with 95% intervals; dots are seeds")
     axes.locator_params(axis="x", nbins=6)
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside right upper")
     return _png(figure)
 
 

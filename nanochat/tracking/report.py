@@ -78,7 +78,8 @@ def report_files(history: History) -> dict[str, bytes]:
 def pipeline_report(name: str, stages: dict[str, dict[str, Any]], histories: list[History]) -> dict[str, bytes]:
     """The stages' totals, then each run's own report."""
     rows = [[stage, duration(spent["wall_s"]), dollars(spent["cost_usd"])] for stage, spent in stages.items()]
-    page, files = [f"# Speedrun {_text(name)}", _table([["stage", "time", "cost"], *rows])], {}
+    page = [f"# Speedrun {_text(name)}", _table([["stage", "time", "cost"], *rows])]
+    files: dict[str, bytes] = {}
     for number, history in enumerate(histories, 1):
         own = report_files(history)
         page.append(

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from nanochat import checkpoint
 from nanochat.checkpoint import Checkpoint, Damaged
@@ -11,7 +11,7 @@ from nanochat.data.cache import Cache
 from nanochat.data.chat_rows import MIXTURE, ChatData, chat_identity, prepare_chat
 from nanochat.data.prepare import Data
 from nanochat.errors import UserError
-from nanochat.plan import Rates, make_plan
+from nanochat.plan import Rates, make_plan, model_config
 from nanochat.progress import Progress
 from nanochat.ranks import Ranks
 from nanochat.runtime import choose_runtime
@@ -92,6 +92,8 @@ def make_finetune_job(
     lineage = {"base_run": meta["run"], "base_id": base_id, "base_weights_sha256": files[checkpoint.MODEL]["sha256"]}
     experiment = Finetune(**inherited | lineage | {"lr_frac": settings.lr_frac})
     make_plan(experiment), choose_runtime(execution, 0, ranks)  # their refusals come before any download
+    if asdict(model_config(experiment)) != meta["model"]:
+        raise UserError(f"{meta['run']} has a shape that the settings cannot express, so it cannot be fine-tuned here.")
 
     context = experiment.max_seq_len
     data = prepare_chat(data_name, settings.chat_sets, tokenizer, context, settings.seed, cache, progress)
@@ -121,5 +123,5 @@ def make_finetune_job(
         data=data,
         cache=cache,
         lr_frac=settings.lr_frac,
-        moments_from_step=meta["earlier_steps"] + meta["step"] if checkpoint.OPTIMIZER in files else 0,
+        moments_from_step=meta.get("earlier_steps", 0) + meta["step"] if checkpoint.OPTIMIZER in files else 0,
     )
