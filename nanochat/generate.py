@@ -23,7 +23,8 @@ def generate(
 ) -> Iterator[list[int | None]]:
     """One token for each prompt at a time. With a tokenizer, calculator calls are answered, and a row gives None
     from the end of its turn or document on."""
-    lengths: Tensor | None = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
+    sizes = [len(prompt) for prompt in prompts]
+    lengths = torch.tensor(sizes, device=model.device) if len(set(sizes)) > 1 else None
     tokens = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True).to(model.device)
     cache = KVCache(len(prompts), tokens.size(1) + sampling.max_tokens, model.device)
     rows, generator = [_Row(tokenizer) for _ in prompts], torch.Generator(model.device)

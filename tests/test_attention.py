@@ -128,9 +128,10 @@ def test_cached_rows_of_unlike_lengths_match_plain_passes_beyond_window_and_cont
 
 
 @torch.no_grad()
-def test_greedy_matches_uncached_decoding():
+@pytest.mark.parametrize("lengths", [(125, 3), (125,), (250, 250)])  # across the window, and the context
+def test_greedy_matches_uncached_decoding(lengths):
     model = lively_model()
-    prompts = [torch.randint(300, (length,)).tolist() for length in (125, 3)]
+    prompts = [torch.randint(300, (length,)).tolist() for length in lengths]
     for prompt, actual in zip(prompts, greedy(model, prompts, 12), strict=True):
         tokens = list(prompt)
         for _ in range(12):

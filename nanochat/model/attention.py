@@ -60,7 +60,8 @@ def visible(queries: Tensor, keys: Tensor, window: int) -> Tensor:
 
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """SDPA in this module's layout; plainly causal without a mask."""
+    """SDPA in this module's layout; without a mask it is causal, and a lone query is the last."""
+    causal = mask is None and q.size(1) > 1
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=k.size(1) < q.size(1))
+    y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=k.size(1) < q.size(1))
     return y.transpose(1, 2)

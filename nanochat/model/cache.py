@@ -15,6 +15,7 @@ class KVCache:
         self.lengths = torch.zeros(rows, dtype=torch.long, device=device)  # real tokens so far
         self.slot_positions = torch.full((rows, capacity), _UNSEEN, device=device)
         self.used = 0
+        self._padded = False  # whether any used slot may hold padding
         self.last_embedding: Tensor | None = None  # (B, 1, C), for the smear
         self.layers: dict[int, Tensor] = {}  # keys and values, (2, B, capacity, kv_heads, head_dim)
 
@@ -32,6 +33,9 @@ class KVCache:
         keys[:, start:], values[:, start:] = k, v
         if start == 0:  # nothing cached yet, and padding comes last, so the fast kernel is right
             return kernel(q, k, v, window)
+        if end - start == 1 and not self._padded:  # plain decoding: one query sees the last slots, and needs no mask
+            first = max(start - window, 0)
+            return masked_attention(q, keys[:, first:], values[:, first:], None)
         mask = visible(self.slot_positions[:, start:end], self.slot_positions[:, :end], window)
         return masked_attention(q, keys, values, mask[:, None])
 
@@ -42,6 +46,7 @@ class KVCache:
         if lengths is None:
             self.last_embedding = embeddings[:, -1:]
         else:
+            self._padded = True
             self.last_embedding = embeddings[torch.arange(rows, device=lengths.device), lengths - 1, None]
             self.slot_positions.masked_fill_(self.slot_positions >= self.lengths[:, None], _UNSEEN)
         self.used += count
