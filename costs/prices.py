@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -60,9 +61,9 @@ def read_offers(path: Path) -> list[Offer]:
             if any(cells[len(names) :]):
                 raise ValueError("it has more cells than the header")
             row = defaultdict(str, zip(names, cells, strict=False))
-            if not (row["cloud"] and row["gpu"] and int(row["gpus"]) > 0):
-                raise ValueError("cloud, gpu or gpus is missing")
-            machine = row["cloud"].lower(), row["instance_type"], row["gpu"].upper(), int(row["gpus"])
+            if not (row["cloud"] and row["gpu"] and (count := re.fullmatch(r"([1-9][0-9]{0,3})(\.0*)?", row["gpus"]))):
+                raise ValueError("it needs a cloud, a gpu, and a whole number of gpus")
+            machine = row["cloud"].lower(), row["instance_type"], row["gpu"].upper(), int(count[1])
             offers.append(Offer(*machine, _price(row["on_demand"]), _price(row["spot"]), row["source"] or str(path)))
     except (ValueError, csv.Error) as error:
         raise BadPrices(

@@ -104,5 +104,7 @@ def _check_row(row: Row, kind: str) -> None:
         options = row[alternatives]
         if not (isinstance(options, list) and len(options) > 1 and all(isinstance(each, str) for each in options)):
             raise ValueError(f"{alternatives} must be a list of two or more strings")
+        if isinstance(row["gold"], float) and row["gold"].is_integer():  # as pandas writes it
+            row["gold"] = int(row["gold"])
         if type(row["gold"]) is not int or not 0 <= row["gold"] < len(options):
             raise ValueError(f"gold is {row['gold']!r} and must be a whole number from 0 to {len(options) - 1}")
