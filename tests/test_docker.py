@@ -17,7 +17,8 @@ def test_the_install_steps_keep_the_torch_that_is_there(tmp_path):
     venv, app = tmp_path / "venv", tmp_path / "app"
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     (site,) = venv.glob("lib/*/site-packages")
-    for pattern in ("torch", "torchgen", "functorch", "torch-*", "numpy", "numpy.libs", "numpy-*"):  # as the image's
+    torchs_own = ("torch", "torchgen", "functorch", "torch-*", "sympy*", "mpmath*", "networkx*")
+    for pattern in (*torchs_own, "numpy", "numpy.libs", "numpy-*"):  # as the image has them
         for path in Path(sysconfig.get_path("purelib")).glob(pattern):
             (site / path.name).symlink_to(path)
     (record,) = site.glob("torch-*.dist-info")
