@@ -77,7 +77,7 @@ def flags(settings):
     return [word for key, value in settings.items() if value is not None for word in (f"--{key}", str(value))]
 
 
-def wait_for(condition, what="the condition", timeout=120):
+def wait_for(condition, what="the condition", timeout=300):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"

@@ -117,7 +117,7 @@ def test_three_attempts_at_three_prices_one_killed(cli, tracking):
     with sigterm_after(2):
         cli.train(price_per_hour=3600)
     began = time.time()
-    process = cli.spawn_train(price_per_hour=7200)
+    process = cli.spawn_train(price_per_hour=7200, eval_every=1, device_batch_size=1)  # too slow to finish
     process.wait_until(lambda: cli.history().latest("step")["step"] > 2)
     process.send_signal(signal.SIGKILL)
     process.wait()

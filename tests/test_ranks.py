@@ -73,7 +73,7 @@ def test_a_run_moves_from_one_process_to_two_and_back(cli, home):
 
 
 def test_two_nodes_stop_on_one_notice_and_resume_to_the_bits_of_torchrun(cli, s3, tmp_path):
-    cli.settings |= {"num_iterations": 60, "eval_every": 100, "dtype": "bfloat16", "notice_wait_seconds": 0}
+    cli.settings |= {"num_iterations": 200, "eval_every": 200, "dtype": "bfloat16", "notice_wait_seconds": 0}
 
     def nodes(**second):
         together = cli.settings | {"nnodes": 2, "master_addr": f"127.0.0.1:{free_port()}"}
@@ -91,7 +91,7 @@ def test_two_nodes_stop_on_one_notice_and_resume_to_the_bits_of_torchrun(cli, s3
         vm.preempted = True
         assert all(node.exits_with(75) for node in first)
         stopped = cli.show()
-        assert stopped["step"] == stopped["checkpoint_step"] < 60 and "gcp" in stopped["attempts"][0]["reason"]
+        assert stopped["step"] == stopped["checkpoint_step"] < 200 and "gcp" in stopped["attempts"][0]["reason"]
         assert all(node.exits_with(0) for node in nodes())
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     whole = cli.spawn(

@@ -198,9 +198,9 @@ def test_the_tiny_speedrun_interrupted_in_each_training_stage(cli, home, tmp_pat
             sys.executable, "-m", "nanochat", "speedrun", "--preset", "tiny", "--run-name", name, *flags(cli.settings)
         )
 
-    for stage in ("cut", "cut-sft"):
+    for command, stage in (("train", "cut"), ("sft", "cut-sft")):
         process = speedrun("cut")
-        process.wait_until(lambda stage=stage: (history := cli.history(stage)) and history.latest("step"))
+        process.wait_until(lambda p=process, c=command: "step 1/" in p.output.partition(f"Stage: {c}")[2])
         process.terminate()
         assert process.exits_with(75) and cli.show(stage)["status"] == "interrupted"
     assert speedrun("cut").exits_with(0) and speedrun("whole").exits_with(0)

@@ -49,7 +49,7 @@ def test_each_notice_and_signal_in_turn_ends_at_an_unbroken_runs_weights(cli, s3
     cli.settings |= {"num_iterations": 700, "eval_every": 1000, "notice_wait_seconds": 0.2}
     for cloud in ("AWS", "GCP", "Azure", "SIGTERM"):
         on_cloud(monkeypatch, cloud)
-        process = cli.spawn_train()
+        process = cli.spawn_train(eval_every=1)  # too slow to finish between two polls
         process.wait_for_output("tok/s")
         vm.token += "-expired"
         vm.preempted = True
