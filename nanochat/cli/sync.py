@@ -1,14 +1,16 @@
 """Bring a store's runs into MLflow; as often as you like, with no duplicates."""
 
 import argparse
+import contextlib
 import logging
 import time
 from typing import Any
 
 from nanochat.cli.flags import add_switch
 from nanochat.cli.stores import add_store, open_store
-from nanochat.errors import RunFailed, UserError
+from nanochat.errors import Interrupted, RunFailed, UserError
 from nanochat.run import MODELS, RUNS, Run
+from nanochat.stop import Stop
 from nanochat.tracking.console import Terminal
 from nanochat.tracking.index import run_versions
 from nanochat.tracking.mlflow_view import MlflowView
@@ -68,7 +70,8 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
         return problems
 
     if arguments.watch:
-        try:
+        stop = Stop()
+        with contextlib.suppress(Interrupted), stop.on_signals(), stop.at_once():
             while True:
                 try:
                     problems = sync_all()
@@ -77,8 +80,6 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
                 for problem in problems:
                     log.warning("%s", problem)
                 time.sleep(WATCH_EVERY_S)
-        except KeyboardInterrupt:
-            pass
     elif problems := sync_all():
         raise RunFailed("\n".join([*problems, "Nothing is lost: mend that and sync again."]))
     terminal.say(f"MLflow has {len(synced)} run(s) of {store.uri}.")
