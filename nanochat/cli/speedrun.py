@@ -1,6 +1,7 @@
 """The whole pipeline: data, tokenizer, pretraining, CORE, fine-tuning, chat evaluation and one report."""
 
 import argparse
+import os
 from dataclasses import fields
 from typing import Any
 
@@ -9,6 +10,7 @@ from costs.ledger import total
 from nanochat.cli.flags import add_fields, as_flags, read_fields
 from nanochat.cli.processes import run_child
 from nanochat.cli.stores import open_store
+from nanochat.cli.tracker import Tracker
 from nanochat.config import NEVER, Execution, Experiment, Finetuning, flag, user_path
 from nanochat.errors import BudgetReached, Exit
 from nanochat.presets import SPEEDRUNS
@@ -41,6 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
+    tracker = Tracker("MLFLOW_RUN_ID" in os.environ, terminal)
+    try:
+        return _run_stages(arguments, terminal)
+    finally:
+        tracker.close()  # the stages have rows of their own, so the one that `mlflow run` made goes
+
+
+def _run_stages(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
     from nanochat.cli import eval as eval_command
     from nanochat.cli import sft as sft_command
     from nanochat.cli.main import build_parser
