@@ -18,7 +18,7 @@ from nanochat.plan import make_plan
 def main(folder: str) -> None:
     experiment = Experiment(data=folder, num_iterations=40, eval_tokens=2048)
     plan = make_plan(experiment)
-    source = find_source(folder, experiment.num_data_shards, plan.tokens)
+    source = find_source(experiment, plan.tokens)
     prepare(source, experiment, plan)  # trains the tokenizer
     for _ in range(3):
         shutil.rmtree(home() / "rows")

@@ -77,11 +77,21 @@ class Experiment:
     window_pattern: str = setting("SSSL", "attention windows, repeated over the layers: S short, L long")
     vocab_size: int = setting(32768, "tokens, special ones included", at_least=MIN_VOCAB_SIZE, at_most=2**20)
 
-    data: str = setting("climbmix", "climbmix, fineweb-edu, builtin, or a folder of parquet shards")
-    num_data_shards: int = setting(
-        AUTO, "training shards; -1 for all of a folder, or what the run needs of a data set", at_least=1, also=AUTO
+    data: str = setting(
+        "climbmix", "climbmix, fineweb-edu, builtin; or a file, folder, glob, s3://BUCKET/PREFIX or hf:ID[:CONFIG]"
     )
-    eval_tokens: int = setting(80 * 2**19, "validation tokens in the last val_bpb pass", at_least=1)
+    val_data: str | None = setting(None, "validation text, named like --data; by default a part of that is held out")
+    text_column: str | None = setting(None, "the column or key that holds the text; by default `text`, in any case")
+    packing: str = setting(
+        "auto", "auto keeps all of your own text, and crops named sets and shards", choices=("auto", "keep", "crop")
+    )
+    num_data_shards: int = setting(
+        AUTO,
+        "training shards, or 250M characters of other text each; -1 for all files, or what the run needs from the hub",
+        at_least=1,
+        also=AUTO,
+    )
+    eval_tokens: int = setting(80 * 2**19, "most validation tokens in the last val_bpb pass", at_least=1)
     seed: int = setting(0, "seed of the initial weights", at_least=0, at_most=2**63 - 1)
 
     num_iterations: int = setting(AUTO, "steps; -1 to derive them", at_least=1, also=AUTO)
@@ -101,6 +111,8 @@ class Experiment:
     def __post_init__(self) -> None:
         check_rules(self)
         object.__setattr__(self, "window_pattern", self.window_pattern.upper())
+        for name in ("val_data", "text_column"):
+            object.__setattr__(self, name, getattr(self, name) or None)
         if not re.fullmatch("[SL]+", self.window_pattern):
             raise UserError(f"--window-pattern is {self.window_pattern!r}; use the letters S and L, as in SSSL.")
         if self.head_dim % 8:

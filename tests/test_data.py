@@ -107,11 +107,10 @@ def test_builtin_text_needs_no_network_and_the_demo_does_not_repeat_it(cli):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda path: path.unlink(), "at least two"),
         (lambda path: write_shard(path, []), "has no text"),
         (lambda path: write_shard(path, [None, ""]), "has no text"),
         (lambda path: path.write_bytes(b"not parquet"), "cannot be read"),
-        (lambda path: pq.write_table(pa.table({"body": ["a"]}), path), "body (string)"),
+        (lambda path: pq.write_table(pa.table({"body": ["a"]}), path), "one of 'body'"),
         (lambda path: pq.write_table(pa.table({"text": [["a"]]}), path), "column of strings"),
     ],
 )
@@ -119,6 +118,11 @@ def test_builtin_text_needs_no_network_and_the_demo_does_not_repeat_it(cli):
 def test_unusable_folders_are_refused(cli, tmp_path, shard, spoil, message):
     spoil(write_corpus(tmp_path / "bad", 50) / shard)
     assert cli.train(data=tmp_path / "bad").refused(message)
+
+
+def test_a_single_shard_holds_out_a_part_of_itself(cli, tmp_path):
+    write_shard(tmp_path / "one/shard_00000.parquet", documents(500, 0))
+    assert cli.train(data=tmp_path / "one").json["data"]["held_out_bytes"] > 0
 
 
 def test_too_large_a_vocabulary_is_refused_and_leaves_the_name_free(cli):
@@ -165,7 +169,7 @@ def test_a_cut_off_or_changed_download_never_enters_the_cache(cli, hub, home, co
     result = cli.prepare(data="climbmix", num_data_shards=1)
     assert "CC BY-NC" in result.err
     assert result.json["rows_sha256"] == cli.prepare(data=corpus).json["rows_sha256"]
-    assert [start for name, start in hub.gets if "00000" in name] == [0, 1000, 0]
+    assert [start for name, start in hub.gets if "6542" in name] == [0, 1000, 0]
 
 
 def test_downloads_retry_and_other_shards_on_disk_change_nothing(cli, hub, home):

@@ -121,7 +121,7 @@ def test_packing_of_synthetic_documents():
 def test_tokenizer_and_rows_of_wikipedia():
     expected, folder = DATA["wikipedia"], str(shared("wikipedia"))
     experiment = Experiment(data=folder, total_batch_size=2048, num_iterations=2000, eval_tokens=1500 * 2048)
-    data = prepare(find_source(folder, -1, 0), experiment, make_plan(experiment))
+    data = prepare(find_source(experiment, 0), experiment, make_plan(experiment))
     tokens = "\n".join(token.hex() for token in data.tokenizer.tokens)
     assert hashlib.sha256(tokens.encode()).hexdigest() == expected["sha256_of_tokens_in_hex_joined_by_newline"]
     assert data.tokenizer.encode(expected["sample_text"]) == expected["sample_ids"]

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from nanochat.cli.flags import add_settings, read_settings
-from nanochat.cli.stores import open_store
+from nanochat.cli.stores import bucket_opener, open_store
 from nanochat.cloud.identity import known_cloud
 from nanochat.errors import EXIT_FAILED, Exit
 from nanochat.redact import redact
@@ -15,17 +15,29 @@ from nanochat.tracking.console import Terminal
 from nanochat.tracking.mlflow_view import MlflowView
 
 add_arguments = add_settings
+_NEEDS = {"precision": "device", "attention": "device", "compiler": "device", "disk": "data"}
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
     experiment, execution = read_settings(arguments)
+    from nanochat.data.prepare import check_local_text
+    from nanochat.data.sources import Source, find_source
     from nanochat.hardware import doctor
     from nanochat.hardware.doctor import Finding
+    from nanochat.plan import make_plan
     from nanochat.runtime import Runtime, choose_runtime
 
     @cache
     def runtime() -> Runtime:
         return choose_runtime(execution, 0)
+
+    @cache
+    def source() -> Source:
+        return find_source(experiment, make_plan(experiment).tokens, bucket_opener(execution))
+
+    def data() -> Finding:
+        check_local_text(source())
+        return Finding("ok", source().description)
 
     def store() -> Finding:
         opened = open_store(execution.store, for_writing=True, cloud=known_cloud(execution.cloud))
@@ -45,7 +57,11 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
         "precision": (lambda: doctor.precision(runtime()), "Try --dtype float32."),
         "attention": (lambda: doctor.attention(runtime(), experiment), "Try --attention sdpa."),
         "compiler": (lambda: doctor.compiler(runtime()), "Mend the C++ compiler, or train with --compile 0."),
-        "disk": (lambda: doctor.disk(experiment), "Set NANOCHAT_HOME to a folder that you can write."),
+        "data": (data, "Check --data."),
+        "disk": (
+            lambda: doctor.disk(experiment, make_plan(experiment), source()),
+            "Set NANOCHAT_HOME to a folder that you can write.",
+        ),
         "store": (store, "Give another --store."),
         "tracking": (
             tracking,
@@ -55,7 +71,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
     }
     findings: dict[str, Finding] = {}
     for name, (check, remedy) in checks.items():
-        if name in ("precision", "attention", "compiler") and findings["device"].status == "fail":
+        if name in _NEEDS and findings[_NEEDS[name]].status == "fail":
             continue
         finding = findings[name] = doctor.examine(check, remedy)
         terminal.say(

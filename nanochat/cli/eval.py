@@ -30,7 +30,9 @@ class Request:
     what: str | None = setting(None, "any of bpb,core,sample,chat; by default those that suit the model and --tasks")
     tasks: str | None = setting(None, "labels of CORE or chat tasks, or .jsonl files of your own; by default all")
     max_per_task: int = setting(-1, "examples per task; -1 for all", at_least=1, also=-1)
-    data: str | None = setting(None, "text for val_bpb; by default the model's own")
+    data: str | None = setting(None, "val_bpb on what training would hold out of this; by default the model's own")
+    val_data: str | None = setting(None, "val_bpb on all of this text")
+    text_column: str | None = setting(None, "the column or key that holds the text; by default `text`, in any case")
     eval_tokens: int | None = setting(None, "tokens for val_bpb; by default as in training", at_least=1)
     chat_sets: str | None = setting(None, "a folder with copies of the chat tasks, in place of the hub")
 

@@ -1,17 +1,20 @@
 """What `eval` does: load and check all that it needs, then measure into the run's journal."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from nanochat.attempt import Attempt
 from nanochat.cli.eval import Request, comma_list
+from nanochat.cli.flags import read_fields
+from nanochat.cli.stores import bucket_opener
 from nanochat.cli.subjects import Subject, load_subject
 from nanochat.cli.tracker import Tracker
 from nanochat.config import Execution, Experiment, home
 from nanochat.data.cache import Cache
 from nanochat.data.prepare import prepare_validation
+from nanochat.data.readers.columns import TextColumn
 from nanochat.data.rows import Rows
-from nanochat.data.sources import find_source
+from nanochat.data.sources import find_source, find_validation
 from nanochat.errors import RunFailed, UserError
 from nanochat.evals.bpb import bits_per_byte, row_scores
 from nanochat.evals.chat_tasks import CHAT_TASKS, evaluate_chat, load_questions
@@ -19,6 +22,7 @@ from nanochat.evals.core.bundle import load_tasks
 from nanochat.evals.core.evaluate import evaluate_core
 from nanochat.evals.samples import sample
 from nanochat.model.gpt import GPT
+from nanochat.plan import Plan
 from nanochat.provenance import code_version, this_process
 from nanochat.run import EVALUATIONS, MODELS
 from nanochat.runtime import choose_runtime, configure_torch, is_out_of_memory
@@ -49,7 +53,7 @@ def evaluate(request: Request, execution: Execution, stop: Stop, terminal: Termi
                     request.max_per_task,
                     terminal.progress,
                 )
-            rows = _validation_rows(request, subject, terminal) if "bpb" in measures else None
+            rows = _validation_rows(request, subject, execution, terminal) if "bpb" in measures else None
 
         model, tokenizer, step = subject.model, subject.tokenizer, subject.meta.get("step", 0)
         result = {
@@ -116,25 +120,35 @@ def _measures(request: Request, subject: Subject) -> list[str]:
         raise UserError(f"--tasks needs --what {','.join(needed)}. The chat tasks are {', '.join(CHAT_TASKS)}.")
     if "chat" in measures and not subject.meta:
         raise UserError("The chat tasks need nanochat's own chat format. Leave chat out of --what for this model.")
-    if "bpb" in measures and not request.data and subject.meta.get("chat"):
-        raise UserError("A fine-tuned model has no validation text of its own. Name some with --data.")
+    if "bpb" in measures and not (request.data or request.val_data) and subject.meta.get("chat"):
+        raise UserError("A fine-tuned model has no validation text of its own. Name some with --val-data.")
     return measures
 
 
-def _validation_rows(request: Request, subject: Subject, terminal: Terminal) -> Rows:
-    trained = asdict(Experiment()) | subject.meta.get("experiment", {})
+def _validation_rows(request: Request, subject: Subject, execution: Execution, terminal: Terminal) -> Rows:
+    trained: Experiment = read_fields(Experiment, subject.meta.get("experiment", {}))
     model, store = subject.model, subject.run.store
-    context = model.config.context if isinstance(model, GPT) else min(model.max_positions, trained["max_seq_len"])
-    if not (count := (request.eval_tokens or trained["eval_tokens"]) // context):
+    context = model.config.context if isinstance(model, GPT) else min(model.max_positions, trained.max_seq_len)
+    if not (count := (request.eval_tokens or trained.eval_tokens) // context):
         raise UserError(f"--eval-tokens is less than one row; use at least {context}.")
     subject.tokenizer.token_bytes()  # refuses a tokenizer that cannot count bytes, before any download
-    source = find_source(request.data or trained["data"], 1, 0)
+
+    named = request.data or request.val_data
+    text = replace(trained, text_column=request.text_column or trained.text_column)
+    if named:
+        text = replace(text, data=request.data or trained.data, val_data=request.val_data)
+    if text.val_data:
+        split = find_validation(text.val_data, TextColumn(text.text_column), bucket_opener(execution))[1]
+    else:
+        tokens = Plan(**subject.meta["plan"]).tokens if subject.meta else 0
+        split = find_source(text, tokens, bucket_opener(execution)).validation
     cache = Cache(LocalStore(home()), store if store.remote else None)
-    rows = prepare_validation(source, subject.tokenizer, context, count, terminal.progress, cache)
+    rows = prepare_validation(split, subject.tokenizer, context, count, terminal.progress, cache)
     trained_on = subject.meta.get("data", {}).get("val_rows_sha256")
-    if not (request.data or request.eval_tokens) and trained_on not in (None, rows.sha256):
+    if not (named or request.eval_tokens) and trained_on not in (None, rows.sha256):
+        flag = "--val-data" if text.val_data else "--data"
         raise UserError(
-            f"The validation text in {trained['data']} has changed since training, so val_bpb would not compare. "
-            "Restore it, or name it with --data to score it anyway."
+            f"The validation text in {text.val_data or text.data} has changed since training, so val_bpb would not "
+            f"compare. Restore it, or name it with {flag} to score it anyway."
         )
     return rows

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from nanochat.cli.flags import add_settings, read_settings
-from nanochat.cli.stores import open_store
+from nanochat.cli.stores import bucket_opener, open_store
 from nanochat.cloud.identity import known_cloud
 from nanochat.config import home
 from nanochat.stop import Stop
@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
         from nanochat.plan import make_plan
 
         plan = make_plan(experiment)
-        source = find_source(experiment.data, experiment.num_data_shards, plan.tokens)
+        source = find_source(experiment, plan.tokens, bucket_opener(execution))
         terminal.say(source.description)
         store = open_store(execution.store, for_writing=True, cloud=known_cloud(execution.cloud))
         cache = Cache(LocalStore(home()), store if store.remote else None)

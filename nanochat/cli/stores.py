@@ -5,12 +5,17 @@ import importlib.util
 import os
 import re
 import uuid
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from nanochat.cli.flags import add_fields
-from nanochat.cloud.identity import is_ec2
+from nanochat.cloud.identity import is_ec2, known_cloud
 from nanochat.config import Execution, home, user_path
 from nanochat.errors import UserError
 from nanochat.storage import LocalStore, Store, patiently
+
+if TYPE_CHECKING:
+    from nanochat.cloud.s3 import S3Store
 
 OWN_BUCKET = "s3"
 CHECK_PATIENCE_S = 20
@@ -39,16 +44,31 @@ def _open(location: str, create: bool, cloud: str | None) -> Store:
     address = re.fullmatch(r"s3://([\w.-]+)(/.*)?", location)
     if location != OWN_BUCKET and not address:
         raise UserError(f"--store {location} is none of: a folder, s3://BUCKET/PREFIX, or s3 for your own bucket.")
-    if importlib.util.find_spec("boto3") is None:
-        raise UserError("An S3 store needs boto3, which is not installed. Install it, or give --store a folder.")
+    session = _aws_session(location, cloud)
     from nanochat.cloud.bucket import own_bucket
-    from nanochat.cloud.s3 import CLIENT, S3Store, as_os_errors, aws_session
+
+    return _in_bucket(session, address[1], address[2] or "") if address else own_bucket(session, create)
+
+
+def bucket_opener(execution: Execution) -> Callable[[str], "S3Store"]:
+    """For text in S3, which the data code reads without knowing of boto3."""
+    return lambda bucket: _in_bucket(_aws_session(f"s3://{bucket}", known_cloud(execution.cloud)), bucket)
+
+
+def _aws_session(location: str, cloud: str | None) -> Any:
+    if importlib.util.find_spec("boto3") is None:
+        raise UserError(f"{location} needs boto3, which is not installed. Install it, or use a local folder.")
+    from nanochat.cloud.s3 import as_os_errors, aws_session
 
     with as_os_errors(location):
-        session = aws_session(on_ec2=cloud == "aws" or is_ec2())
-        if address:
-            return S3Store(session.client("s3", config=CLIENT), address[1], address[2] or "")
-    return own_bucket(session, create)
+        return aws_session(on_ec2=cloud == "aws" or is_ec2())
+
+
+def _in_bucket(session: Any, bucket: str, prefix: str = "") -> "S3Store":
+    from nanochat.cloud.s3 import CLIENT, S3Store, as_os_errors
+
+    with as_os_errors(f"s3://{bucket}"):
+        return S3Store(session.client("s3", config=CLIENT), bucket, prefix)
 
 
 def _check(store: Store) -> None:

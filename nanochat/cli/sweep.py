@@ -13,7 +13,7 @@ from nanochat.cli.compare import print_comparison
 from nanochat.cli.estimate import estimate_run
 from nanochat.cli.eval import comma_list
 from nanochat.cli.flags import Parser, add_settings, add_switch, as_flags, read_settings
-from nanochat.cli.stores import open_store
+from nanochat.cli.stores import bucket_opener, open_store
 from nanochat.cli.sweep_runners import Point, SkyRunner, run_locally
 from nanochat.config import Execution, Experiment
 from nanochat.errors import EXIT_FAILED, Exit, UserError
@@ -126,20 +126,24 @@ def _grid(arguments: argparse.Namespace) -> tuple[str, list[Point]]:
 
 def _check(points: list[Point], store: Store, known: dict[str, Any], on_this_machine: bool) -> None:
     """Every run's mistakes, before the first one spends anything."""
+    from nanochat.data.prepare import check_local_text
     from nanochat.data.sources import find_source
     from nanochat.plan import make_plan
     from nanochat.runtime import choose_runtime
     from nanochat.train.job import check_same_experiment
 
+    checked = set()
     for point in points:
         run, plan = Run(store, point.name), make_plan(point.experiment)
-        source = find_source(point.experiment.data, point.experiment.num_data_shards, plan.tokens)
+        source = find_source(point.experiment, plan.tokens, bucket_opener(point.execution))
+        if source.identity not in checked:
+            check_local_text(source)
+            checked.add(source.identity)
         if on_this_machine:
             choose_runtime(point.execution, 0)
-        if point.name in known and on_this_machine:
-            check_same_experiment(run.history(), point.experiment, plan, source.identity)
-        elif point.name in known:  # the VM's copy of the text is the VM's to check
-            check_same_experiment(run.history(), point.experiment, plan, known[point.name]["source"])
+        if point.name in known:  # a VM's copy of the text is the VM's to check
+            identity = source.identity if on_this_machine else known[point.name]["source"]
+            check_same_experiment(run.history(), source.settle(point.experiment), plan, identity)
 
 
 def _confirm(todo: list[Point], known: dict[str, Any], sky: SkyRunner | None, yes: bool, terminal: Terminal) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from nanochat.cli.flags import add_settings, read_settings
 from nanochat.cli.processes import hand_over_if_many
 from nanochat.cli.signals import stoppable
+from nanochat.cli.stores import bucket_opener
 from nanochat.tracking.console import Terminal
 
 add_arguments = add_settings
@@ -20,4 +21,5 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
             from nanochat.cli.launch import launch
             from nanochat.train.job import make_job
 
-        return launch(partial(make_job, experiment, execution), execution, stop, terminal, arguments.started)
+        job = partial(make_job, experiment, execution, bucket_opener(execution))
+        return launch(job, execution, stop, terminal, arguments.started)

@@ -126,6 +126,10 @@ class S3Store:
     def versions(self, folder: str) -> dict[str, str]:
         return self._field_by_key(folder, "ETag")
 
+    def objects(self, prefix: str) -> dict[str, tuple[int, str]]:
+        found = self._list("list_objects_v2", prefix, "Contents")
+        return {item["Key"][len(self._prefix) :]: (item["Size"], item["ETag"]) for item in found}
+
     def aws_region(self) -> str | None:
         if not self._client.meta.endpoint_url.endswith(".amazonaws.com"):
             return None

@@ -30,7 +30,7 @@ def builtin_folder() -> Path:
         for name, text in _texts(library):
             pieces[train if zlib.crc32(name.encode()) % VALIDATION_ONE_IN else validation] += _pieces(text)
         if not all(pieces.values()):
-            raise UserError(f"This Python has no library source in {library}. Give --data a folder of parquet shards.")
+            raise UserError(f"This Python has no library source in {library}. Give --data some text of your own.")
         for path, documents in pieces.items():
             random.Random(0).shuffle(documents)
             with atomic_path(path) as temporary:

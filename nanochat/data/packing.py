@@ -15,12 +15,14 @@ from nanochat.errors import UserError
 from nanochat.tokenizer import Encoder
 
 BUFFER_DOCUMENTS = 1000
+SHUFFLE_TOKENS = 2**22
 
 
 class Document(NamedTuple):
-    tokens: np.ndarray  # BOS first; may stop after one row's worth
+    tokens: np.ndarray  # BOS first; for cropping, it may stop after one row's worth
     length: int  # of the whole document
-    repeated: bool = False  # it arrived on a later pass over the text
+    epoch: int = 0  # the pass over the text that it came from
+    continues: bool = False  # it is the rest of another
 
 
 class Row(NamedTuple):
@@ -28,50 +30,113 @@ class Row(NamedTuple):
     documents: list[Document]
 
 
+class Waiting:
+    """Documents by length, with ties in order of arrival."""
+
+    def __init__(self) -> None:
+        self._lengths: list[int] = []
+        self._documents: list[Document] = []
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def add(self, document: Document) -> None:
+        index = bisect_right(self._lengths, document.length)
+        self._lengths.insert(index, document.length)
+        self._documents.insert(index, document)
+
+    def take(self, room: int) -> Document:
+        """The longest that fits, or else the shortest."""
+        fitting = bisect_right(self._lengths, room)
+        index = bisect_left(self._lengths, self._lengths[fitting - 1]) if fitting else 0
+        del self._lengths[index]
+        return self._documents.pop(index)
+
+
 def pack_crop(groups: Iterator[list[Document]], row_length: int) -> Iterator[Row]:
-    """Place the longest document that fits; if none does, crop the shortest. `groups` must never end."""
-    lengths: list[int] = []  # sorted, with ties in order of arrival
-    waiting: list[Document] = []
+    """What does not fit in its row is dropped. `groups` must never end."""
+    waiting = Waiting()
     while True:
         placed, room = [], row_length
         while room > 0:
             while len(waiting) < BUFFER_DOCUMENTS:
                 for document in next(groups):
-                    index = bisect_right(lengths, document.length)
-                    lengths.insert(index, document.length)
-                    waiting.insert(index, document)
-            fitting = bisect_right(lengths, room)
-            index = bisect_left(lengths, lengths[fitting - 1]) if fitting else 0
-            room -= lengths.pop(index)
-            placed.append(waiting.pop(index))
+                    waiting.add(document)
+            placed.append(waiting.take(room))
+            room -= placed[-1].length
         yield Row(np.concatenate([document.tokens for document in placed])[:row_length], placed)
 
 
-def tokenize_forever(
-    read_groups: Callable[[], Iterable[list[str]]], tokenizer: Encoder, row_length: int
+def pack_keep(groups: Iterator[list[Document]], row_length: int) -> Iterator[Row]:
+    """What does not fit goes on in another row, after a BOS of its own. An epoch is used up before the next begins.
+
+    If `groups` ends, the last row is filled with BOS, which no score counts.
+    """
+    arriving = (part for group in groups for document in group for part in _row_sized(document, row_length))
+    waiting, upcoming, epoch = Waiting(), next(arriving, None), 0
+    while waiting or upcoming:
+        placed, room = [], row_length
+        while room and (waiting or upcoming):
+            while upcoming and len(waiting) < BUFFER_DOCUMENTS and (upcoming.epoch == epoch or not waiting):
+                waiting.add(upcoming)
+                epoch, upcoming = upcoming.epoch, next(arriving, None)
+            if (document := waiting.take(room)).length > room:
+                waiting.add(_continuation(document, room, document.length))
+                document = document._replace(tokens=document.tokens[:room], length=room)
+            placed.append(document)
+            room -= document.length
+        filler = placed[0].tokens[:1].repeat(room)
+        yield Row(np.concatenate([*(document.tokens for document in placed), filler]), placed)
+
+
+def shuffled(rows: Iterator[Row], row_length: int) -> Iterator[Row]:
+    """Within stretches of an epoch. Otherwise a long document would fill whole batches, and short ones come last."""
+    for epoch, of_epoch in itertools.groupby(rows, lambda row: row.documents[0].epoch):
+        order = np.random.RandomState(epoch)
+        while stretch := list(itertools.islice(of_epoch, SHUFFLE_TOKENS // row_length)):
+            yield from (stretch[index] for index in order.permutation(len(stretch)))
+
+
+def _row_sized(document: Document, row_length: int) -> Iterator[Document]:
+    if document.length <= row_length:
+        yield document
+        return
+    yield document._replace(tokens=document.tokens[:row_length].copy(), length=row_length)
+    for start in range(row_length, document.length, row_length - 1):
+        yield _continuation(document, start, start + row_length - 1)
+
+
+def _continuation(document: Document, start: int, end: int) -> Document:
+    tokens = np.concatenate([document.tokens[:1], document.tokens[start:end]])
+    return Document(tokens, len(tokens), document.epoch, continues=True)
+
+
+def tokenize(
+    groups_of: Callable[[int], Iterable[list[str]]], tokenizer: Encoder, epochs: int | None, most_tokens: int | None
 ) -> Generator[list[Document], None, None]:
-    """Groups in order, pass after pass, tokenized a little ahead on every core."""
+    """Each epoch's groups in order, tokenized a little ahead on every core. Without `epochs` it never ends."""
     bos = np.array([tokenizer.bos], dtype=np.uint32)
     thread = threading.local()
 
-    def tokenize(texts: list[str], repeated: bool) -> list[Document]:
+    def encode(texts: list[str], epoch: int) -> list[Document]:
         if not hasattr(thread, "tokenizer"):
             thread.tokenizer = tokenizer.copy()
         encoded = map(thread.tokenizer.encode_to_array, texts)
-        return [Document(np.concatenate([bos, ids[: row_length - 1]]), len(ids) + 1, repeated) for ids in encoded]
+        return [Document(np.concatenate([bos, ids[:most_tokens]]), len(ids) + 1, epoch) for ids in encoded]
 
     cores = usable_cores()
     pool = ThreadPoolExecutor(cores)
     ahead: deque[Future[list[Document]]] = deque()
     try:
-        for epoch in itertools.count():
+        for epoch in itertools.islice(itertools.count(), epochs):
             documents = 0
-            for texts in read_groups():
+            for texts in groups_of(epoch):
                 documents += len(texts)
-                ahead.append(pool.submit(tokenize, texts, epoch > 0))
+                ahead.append(pool.submit(encode, texts, epoch))
                 if len(ahead) > 2 * cores:
                     yield ahead.popleft().result()
             if not documents:
                 raise UserError("The data has no documents. Check --data.")
+        yield from (future.result() for future in ahead)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -5,20 +5,27 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nanochat import tokenizer as bpe
 from nanochat.config import Experiment, home
-from nanochat.data import packing, rows
+from nanochat.data import advice, corpus, packing, rows
 from nanochat.data.cache import MANIFEST, Cache
+from nanochat.data.corpus import CorpusSplit
+from nanochat.data.readers.parquet import GROUP_DOCUMENTS
 from nanochat.data.rows import Rows
-from nanochat.data.sources import GROUP_DOCUMENTS, Source, Split
+from nanochat.data.sources import Source, Split, is_local
+from nanochat.errors import require_format
 from nanochat.plan import Plan
 from nanochat.progress import Progress, no_progress
 from nanochat.storage import LocalStore, fingerprint, json_bytes
 from nanochat.tokenizer import Encoder, Tokenizer
+
+SAMPLE_TOKENS = 2**22  # for sizes that would otherwise take a pass over everything
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +35,9 @@ class Data:
     tokenizer: Tokenizer
     train: Rows
     validation: Rows
+    _: KW_ONLY
+    packing: str = "crop"
+    survey: dict[str, Any] = field(default_factory=dict)  # of a user's corpus
 
     def identity(self) -> dict[str, str]:
         return {
@@ -37,16 +47,30 @@ class Data:
         }
 
     def describe(self) -> dict[str, Any]:
-        train = self.train
+        train, survey = self.train, self.survey
+        sample = train.tokens[:: -(-train.tokens.size // SAMPLE_TOKENS)]
+        sizes = self.tokenizer.token_bytes().astype(np.int32)[sample]
+        epochs = train.documents / train.corpus_documents
+        if survey and self.packing == "keep":  # there may be one document, or a few of unlike lengths
+            epochs = float(sizes.mean()) * train.tokens.size / survey["train_bytes"]
+        read = {
+            "corpus_documents": survey.get("documents"),
+            "empty_documents": survey.get("empty_documents"),
+            "train_bytes": survey.get("train_bytes"),
+            "held_out_bytes": survey.get("validation_bytes"),
+        }
         return {
+            **(read if survey else {}),
+            "packing": self.packing,
             "documents": train.documents,
             "tokens": train.source_tokens,
             "packed_tokens": train.tokens.size,
             "dropped_tokens": train.source_tokens - train.tokens.size,
+            "bytes_per_token": round(int(sizes.sum()) / max(int(np.count_nonzero(sizes)), 1), 3),
             "rows": len(train.tokens),
             "val_rows": len(self.validation.tokens),
             "repeated_documents": train.repeated_documents,
-            "epochs": round(train.documents / train.corpus_documents, 3),
+            "epochs": float(f"{epochs:.3g}") if epochs < 1 else round(epochs, 3),
             **self.identity(),
         }
 
@@ -54,40 +78,64 @@ class Data:
 def prepare(
     source: Source, experiment: Experiment, plan: Plan, progress: Progress = no_progress, cache: Cache | None = None
 ) -> Data:
-    cache, context = cache or Cache(LocalStore(home())), experiment.max_seq_len
+    cache, context, how = cache or Cache(LocalStore(home())), experiment.max_seq_len, source.packing(experiment)
     with one_process_at_a_time():
-        tokenizer = _tokenizer(cache, source.train, experiment.vocab_size, progress)
-        train = _rows(cache, source.train, tokenizer, context, plan.tokens // context, "pack rows", progress)
-    validation = prepare_validation(source, tokenizer, context, experiment.eval_tokens // context, progress, cache)
-    if train.repeated_documents:
+        tokenizer, survey = _tokenizer(cache, source, experiment.vocab_size, progress), {}
+        if isinstance(source.train, CorpusSplit):
+            survey = _survey(cache, source.train, tokenizer, progress)
+            advice.report_reading(source.data, survey)
+            advice.check_size(survey["train_tokens"], context, plan)
+    validation = prepare_validation(
+        source.validation, tokenizer, context, experiment.eval_tokens // context, progress, cache
+    )
+    with one_process_at_a_time():
+        train = _rows(cache, source.train, tokenizer, context, plan.tokens // context, how, progress)
+    if train.repeated_documents and not survey:
         log.warning(
             "This run repeats data: %s of its %s documents are from a later pass over the %s there are. "
             "To avoid that, add data (--num-data-shards) or shorten the run.",
             *(f"{count:,}" for count in (train.repeated_documents, train.documents, train.corpus_documents)),
         )
-    return Data(tokenizer, train, validation)
+    return Data(tokenizer, train, validation, packing=how, survey=survey)
 
 
 def prepare_validation(
-    source: Source, tokenizer: Encoder, context: int, count: int, progress: Progress, cache: Cache
+    split: Split, tokenizer: Encoder, context: int, count: int, progress: Progress, cache: Cache
 ) -> Rows:
+    """Never as `--packing` says, so that runs which differ in that are scored on the same rows."""
     with one_process_at_a_time():
-        return _rows(cache, source.validation, tokenizer, context, count, "pack validation", progress)
+        how = "once" if isinstance(split, CorpusSplit) else "crop"
+        validation = _rows(cache, split, tokenizer, context, count, how, progress, "pack validation")
+    if isinstance(split, CorpusSplit) and split.corpus.summary:
+        advice.report_reading(split.corpus.name, split.corpus.summary)
+    return validation
 
 
-def _tokenizer(cache: Cache, split: Split, vocab_size: int, progress: Progress) -> Tokenizer:
-    recipe = (bpe.FORMAT, bpe.SPLIT_PATTERN, bpe.SPECIAL_TOKENS, bpe.TRAINING_CHARS, bpe.TRAINING_CHARS_PER_DOCUMENT)
+def check_local_text(source: Source) -> None:
+    """Raise what is wrong with text that needs no download."""
+    with one_process_at_a_time():
+        for split, location in ((source.train, source.data), (source.validation, source.val_data or source.data)):
+            if is_local(location):
+                split.fetch(no_progress)
+
+
+def _tokenizer(cache: Cache, source: Source, vocab_size: int, progress: Progress) -> Tokenizer:
+    split, most = source.train, bpe.TRAINING_CHARS_PER_DOCUMENT
+    recipe = (bpe.FORMAT, bpe.SPLIT_PATTERN, bpe.SPECIAL_TOKENS, bpe.TRAINING_CHARS, most)
     entry = f"tokenizers/{fingerprint(split.identity, vocab_size, recipe)}"
 
     def documents() -> Iterator[str]:
         total, seen, chars = split.documents(), 0, 0
         for group in split.groups():
-            yield from group
             seen += len(group)
-            chars += sum(min(len(text), bpe.TRAINING_CHARS_PER_DOCUMENT) for text in group)
+            if isinstance(split, CorpusSplit):  # of a book, the recipe's cut would leave only the first pages
+                group = [text[start : start + most] for text in group for start in range(0, len(text), most)]
+            yield from group
+            chars += sum(min(len(text), most) for text in group)
             progress("train tokenizer", min(100 * max(seen / total, chars / bpe.TRAINING_CHARS), 99), 100)
 
     def write(folder: Path) -> None:
+        source.validation.fetch(progress)  # its mistakes should not wait for the tokenizer
         split.fetch(progress)
         tokenizer = Tokenizer.train(documents(), vocab_size)
         progress("train tokenizer", 100, 100)
@@ -103,17 +151,53 @@ def _tokenizer(cache: Cache, split: Split, vocab_size: int, progress: Progress) 
     return cache.get([entry], read, entry, write)
 
 
+def _survey(cache: Cache, split: CorpusSplit, tokenizer: Tokenizer, progress: Progress) -> dict[str, Any]:
+    """Shared with the rows, so that a new machine can report on a corpus without reading it."""
+    entry = f"surveys/{fingerprint(split.identity, tokenizer.sha256)}"
+
+    def write(folder: Path) -> None:
+        split.fetch(progress)
+        tokens = size = 0
+        for text in (text for group in split.groups() for text in group):
+            tokens, size = tokens + len(tokenizer.encode_to_array(text)) + 1, size + len(text.encode())
+            if tokens > SAMPLE_TOKENS // 4:
+                break
+        survey = split.corpus.summary | {"train_tokens": tokens * split.corpus.summary["train_bytes"] // size}
+        manifest = {"format": corpus.FORMAT, "survey": survey, "fingerprint": fingerprint(survey)}
+        LocalStore(folder).write(MANIFEST, json_bytes(manifest))
+
+    def read(folder: Path) -> dict[str, Any]:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        require_format(manifest["format"], corpus.FORMAT, str(folder))
+        if fingerprint(manifest["survey"]) != manifest["fingerprint"]:
+            raise ValueError("its checksum is wrong")
+        return dict(manifest["survey"])
+
+    return cache.get([entry], read, entry, write)
+
+
 def _rows(
-    cache: Cache, split: Split, tokenizer: Encoder, context: int, count: int, what: str, progress: Progress
+    cache: Cache,
+    split: Split,
+    tokenizer: Encoder,
+    context: int,
+    count: int,
+    how: str,  # crop; keep; or once, which is keep for at most one epoch
+    progress: Progress,
+    what: str = "pack rows",
 ) -> Rows:
-    recipe = (rows.FORMAT, "crop", packing.BUFFER_DOCUMENTS, GROUP_DOCUMENTS)
+    recipe = (rows.FORMAT, how, packing.BUFFER_DOCUMENTS, GROUP_DOCUMENTS)
     family = f"rows/{fingerprint(split.identity, tokenizer.sha256, context, recipe)}"
     long_enough = sorted(int(name) for name in cache.names(family) if name.isdigit() and int(name) >= count)
 
     def write(folder: Path) -> None:
         split.fetch(progress)
-        with closing(packing.tokenize_forever(split.groups, tokenizer, context + 1)) as groups:
-            packed = packing.pack_crop(groups, context + 1)
+        epochs, most_tokens, length = 1 if how == "once" else None, context if how == "crop" else None, context + 1
+        with closing(packing.tokenize(split.groups, tokenizer, epochs, most_tokens)) as groups:
+            if how == "crop":
+                packed = packing.pack_crop(groups, length)
+            else:
+                packed = packing.shuffled(packing.pack_keep(groups, length), length)
             rows.write_rows(folder, packed, count, tokenizer.vocab_size, split.documents(), what, progress)
 
     candidates = [f"{family}/{size}" for size in long_enough]

@@ -33,8 +33,9 @@ class Rows:
 def write_rows(
     folder: Path, rows: Iterator[Row], count: int, vocab_size: int, corpus_documents: int, what: str, progress: Progress
 ) -> None:
+    """`count` rows, or fewer if they run out."""
     dtype = "<u2" if vocab_size <= 2**16 else "<u4"
-    digest, row_length = hashlib.sha256(), 0
+    digest, row_length, done = hashlib.sha256(), 0, 0
     with (
         atomic_path(folder / TOKENS, durable=False) as tokens_path,
         atomic_path(folder / COUNTS) as counts_path,
@@ -45,13 +46,15 @@ def write_rows(
             data, row_length = tokens.astype(dtype).tobytes(), len(tokens)
             digest.update(data)
             tokens_file.write(data)
-            counts = (len(documents), sum(d.repeated for d in documents), sum(d.length for d in documents))
+            begun = [document.epoch > 0 for document in documents if not document.continues]
+            counts = (len(begun), sum(begun), sum(document.length for document in documents))
             counts_file.write(np.array(counts, dtype=_COUNT_TYPE).tobytes())
-            if done % 256 == 0 or done == count:
+            if done % 256 == 0 and done < count:
                 progress(what, done, count)
+    progress(what, count, count)
     manifest = {
         "format": FORMAT,
-        "rows": count,
+        "rows": done,
         "row_length": row_length,
         "dtype": dtype,
         "corpus_documents": corpus_documents,

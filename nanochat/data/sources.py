@@ -1,67 +1,47 @@
-"""What `--data` names, as parquet shards with a `text` column."""
+"""From `--data` and `--val-data` to a training split and a validation split."""
 
 import logging
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Protocol
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from nanochat.config import AUTO, home, user_path
+from nanochat.config import AUTO, Experiment
+from nanochat.data import streamed
 from nanochat.data.builtin import builtin_folder
+from nanochat.data.corpus import TRAIN, VALIDATION, Corpus, CorpusSplit
+from nanochat.data.files import File, OpenBucket, fetched, is_shard, list_files
+from nanochat.data.readers import Text, format_of, read_documents
+from nanochat.data.readers.columns import TextColumn
+from nanochat.data.readers.text_file import Notes
+from nanochat.data.shards import NAMED_SETS, SHARD_CHARS, TOKENIZER_SHARDS, Shards, shards_for
 from nanochat.errors import UserError
 from nanochat.progress import Progress
-from nanochat.storage import LocalStore, file_sha256, fingerprint
+from nanochat.storage import fingerprint
 
-GROUP_DOCUMENTS = 128
-TOKENS_PER_SHARD = 41_300_000  # what survives cropping: the d12 recipe takes 28 shards for 1.156B tokens
-TOKENIZER_SHARDS = 10  # hold the 2B characters that the tokenizer trains on
+BUILTIN = "builtin"
+_MEANT_FOR_VALIDATION = re.compile(r"(val|valid|validation|dev|test|eval)([-_]?\d+(-of-\d+)?)?\..*", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class HubDataset:
-    repo: str
-    validation_shard: int  # the last
-    licence: str
+class Split(Protocol):
+    @property
+    def identity(self) -> str:
+        """Changes when the text does. It is known without downloading."""
 
-
-HUB_DATASETS = {
-    "climbmix": HubDataset("karpathy/climbmix-400b-shuffle", 6542, "CC BY-NC 4.0, for non-commercial use only"),
-    "fineweb-edu": HubDataset("karpathy/fineweb-edu-100b-shuffle", 1822, "ODC-By"),
-}
-NAMED_DATA = (*HUB_DATASETS, "builtin")
-
-
-@dataclass(frozen=True)
-class Split:
-    paths: list[Path]
-    identity: str  # changes when the text does; known without downloading
-    repo: str | None = None
+    def missing_bytes(self) -> int:
+        """About how much more of the disk `fetch` takes."""
 
     def fetch(self, progress: Progress) -> None:
-        if self.repo:
-            from nanochat.data.download import download_all
+        """Comes before the next two."""
 
-            download_all(self.repo, self.paths, progress)
+    def documents(self) -> int: ...
 
-    def documents(self) -> int:
-        return sum(pq.read_metadata(path).num_rows for path in self.paths)
-
-    def groups(self) -> Iterator[list[str]]:
-        """One pass over the documents, in groups that never span a row group."""
-        for path in self.paths:
-            with _open_shard(path) as shard:
-                for row_group in range(shard.num_row_groups):
-                    for batch in shard.iter_batches(GROUP_DOCUMENTS, [row_group], ["text"], use_threads=False):
-                        texts = batch.column(0)
-                        if texts.null_count:
-                            log.warning("%s has rows with null text, which are skipped.", path)
-                        yield texts.drop_null().to_pylist()
+    def groups(self, epoch: int = 0) -> Iterator[list[str]]:
+        """One pass over the documents."""
 
 
 @dataclass(frozen=True)
@@ -69,79 +49,132 @@ class Source:
     description: str
     train: Split
     validation: Split
+    data: str  # the two flags, in a form that means the same from anywhere and at any time
+    val_data: str | None = None
+    usual_packing: str = "crop"
 
     @property
     def identity(self) -> str:
         return fingerprint(self.train.identity, self.validation.identity)
 
+    def packing(self, experiment: Experiment) -> str:
+        return self.usual_packing if experiment.packing == "auto" else experiment.packing
 
-def find_source(data: str, num_shards: int, tokens: int) -> Source:
-    """Check `--data` and list its shards. Nothing is downloaded."""
-    if data in HUB_DATASETS:
-        return _hub_source(data, num_shards, tokens)
-    folder = builtin_folder() if data == "builtin" else user_path(data)
-    if not data or not folder.is_dir():
-        raise UserError(f"--data {data!r} is not a folder. Use {', '.join(NAMED_DATA)}, or a folder of parquet shards.")
-    paths = sorted(path for path in folder.glob("*.parquet") if not path.name.startswith("."))
-    if len(paths) < 2:
-        raise UserError(
-            f"{folder} has {len(paths)} parquet file(s). It needs at least two, because the last is held out "
-            "for validation: split the text over more files."
-        )
-    train = paths[:-1] if num_shards == AUTO else paths[:-1][:num_shards]
-    description = f"{data}: {len(train)} of {len(paths) - 1} training shards, validating on {paths[-1].name}"
-    return Source(description, _local_split(train, "training"), _local_split(paths[-1:], "validation"))
+    def settle(self, experiment: Experiment) -> Experiment:
+        """The experiment as it is recorded, with one spelling for each choice."""
+        packing = "auto" if experiment.packing == self.usual_packing else experiment.packing
+        return replace(experiment, data=self.data, val_data=self.val_data, packing=packing)
 
 
-def _hub_source(name: str, num_shards: int, tokens: int) -> Source:
-    dataset = HUB_DATASETS[name]
-    if num_shards > dataset.validation_shard:
-        raise UserError(f"{name} has {dataset.validation_shard} training shards. Lower --num-data-shards.")
-    if num_shards == AUTO:
-        num_shards = min(max(math.ceil(tokens / TOKENS_PER_SHARD), TOKENIZER_SHARDS), dataset.validation_shard)
+def find_source(experiment: Experiment, tokens: int, open_bucket: OpenBucket | None = None) -> Source:
+    """Check the settings and list what they name, for a run of so many tokens. The text is not read yet."""
+    data, shards, column = experiment.data, experiment.num_data_shards, TextColumn(experiment.text_column)
+    val_data, validation, val_files = None, None, list[File]()
+    if experiment.val_data:
+        val_data, validation, val_files = find_validation(experiment.val_data, column, open_bucket)
 
-    def split(indices: range | list[int]) -> Split:
-        paths = [home() / "downloads" / name / f"shard_{index:05d}.parquet" for index in indices]
-        return Split(paths, fingerprint(dataset.repo, list(indices)), dataset.repo)
+    if data in NAMED_SETS:
+        source = _named(data, shards, tokens)
+    elif data == BUILTIN:
+        source = _of_shards(_builtin_files(), BUILTIN, shards, TextColumn(), True)
+    elif data.startswith(streamed.PREFIX):
+        stream = streamed.find_stream(data, "--data", column)
+        shards = shards_for(tokens) if shards == AUTO else shards
+        source = _of_corpus(_streamed(stream, shards, not validation), f"up to {shards * SHARD_CHARS:,} characters")
+    else:
+        listing, taken = list_files(data, "--data", column, open_bucket), {_address(file) for file in val_files}
+        if not (files := [file for file in listing.files if _address(file) not in taken]):
+            raise UserError("--val-data takes all the files of --data. Give it other text, or leave it out.")
+        source = _of_files(files, listing.location, shards, column, not validation)
 
-    description = f"{name}: {num_shards} training shards, licensed {dataset.licence}"
-    return Source(description, split(range(num_shards)), split([dataset.validation_shard]))
-
-
-def _local_split(paths: list[Path], purpose: str) -> Split:
-    for path in paths:
-        with _open_shard(path) as shard:
-            schema = shard.schema_arrow
-        kind = schema.field("text").type if "text" in schema.names else None
-        if (kind.value_type if isinstance(kind, pa.DictionaryType) else kind) not in (
-            pa.string(),
-            pa.large_string(),
-            pa.string_view(),
-        ):
-            found = ", ".join(f"{column.name} ({column.type})" for column in schema)
-            raise UserError(f"{path} needs a column of strings named `text`, and has: {found}. Rename or convert one.")
-    split = Split(paths, fingerprint([_content_hash(path) for path in paths]))
-    if not any(any(group) for group in split.groups()):
-        raise UserError(f"The {purpose} split ({', '.join(map(str, paths[:3]))}) has no text. Add documents to it.")
-    return split
+    if validation:
+        description = f"{source.description}, validating on {val_data}"
+        return replace(source, description=description, validation=validation, val_data=val_data)
+    held_out = PurePosixPath(source.validation.files[0].name).name if isinstance(source.validation, Shards) else None
+    return replace(source, description=f"{source.description}, validating on {held_out or 'a twentieth of it'}")
 
 
-def _content_hash(path: Path) -> str:
-    """Remembered until the file is touched, so that a large folder is read only once."""
-    status, known = path.stat(), LocalStore(home() / "file-hashes")
-    key = fingerprint(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    try:
-        return known.read(key).decode()
-    except FileNotFoundError:
-        sha256 = file_sha256(path)
-        known.write(key, sha256.encode())
-        return sha256
+def find_validation(location: str, column: TextColumn, open_bucket: OpenBucket | None) -> tuple[str, Split, list[File]]:
+    """What `--val-data` names: its settled spelling, all of its text, and its files."""
+    if location in NAMED_SETS:
+        return location, _named(location, 1, 0).validation, []
+    if location == BUILTIN:
+        return location, Shards(_builtin_files()[-1:], TextColumn()), []
+    if location.startswith(streamed.PREFIX):
+        stream = streamed.find_stream(location, "--val-data", column)
+        return stream.location, CorpusSplit(_streamed(stream, 1, False), TRAIN), []
+    listing = list_files(location, "--val-data", column, open_bucket)
+    if all(map(is_shard, listing.files)):
+        return listing.location, Shards(listing.files, column), listing.files
+    corpus = _read_from(listing.files, listing.location, AUTO, column, False)
+    return listing.location, CorpusSplit(corpus, TRAIN), listing.files
 
 
-@contextmanager
-def _open_shard(path: Path) -> Iterator[pq.ParquetFile]:
-    try:
-        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as shard:
-            yield shard
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} cannot be read as parquet ({error}). Replace or remove it.") from error
+def is_local(location: str) -> bool:
+    return location not in NAMED_SETS and not location.startswith((streamed.PREFIX, "s3://"))
+
+
+def _named(name: str, shards: int, tokens: int) -> Source:
+    named = NAMED_SETS[name]
+    if shards > named.validation_shard:
+        raise UserError(f"{name} has {named.validation_shard} training shards. Lower --num-data-shards.")
+    if shards == AUTO:
+        shards = min(max(shards_for(tokens), TOKENIZER_SHARDS), named.validation_shard)
+    description = f"{name} ({named.licence}): {shards} training shards"
+    return Source(description, named.shards(list(range(shards))), named.shards([named.validation_shard]), name)
+
+
+def _of_files(files: list[File], location: str, shards: int, column: TextColumn, holds_out: bool) -> Source:
+    all_shards = all(map(is_shard, files))
+    if all_shards and len(files) > holds_out:
+        return _of_shards(files, location, shards, column, holds_out)
+    suspects = [file.name for file in files if _MEANT_FOR_VALIDATION.fullmatch(PurePosixPath(file.name).name)]
+    if suspects and len(suspects) < len(files):
+        log.warning("%s is read as training text. To keep it out, move it or give it as --val-data.", suspects[0])
+    source = _of_corpus(_read_from(files, location, shards, column, holds_out), f"{len(files):,} file(s)")
+    return replace(source, usual_packing="crop") if all_shards else source
+
+
+def _of_shards(files: list[File], location: str, shards: int, column: TextColumn, holds_out: bool) -> Source:
+    available = files[:-1] if holds_out else files
+    train = available if shards == AUTO else available[:shards]
+    description = f"{location}: {len(train)} of {len(available)} training shards"
+    return Source(description, Shards(train, column), Shards(files[-1:], column), location)
+
+
+def _of_corpus(corpus: Corpus, extent: str) -> Source:
+    splits = CorpusSplit(corpus, TRAIN), CorpusSplit(corpus, VALIDATION)
+    return Source(f"{corpus.name}: {extent}", *splits, corpus.name, usual_packing="keep")
+
+
+def _read_from(files: list[File], location: str, shards: int, column: TextColumn, holds_out: bool) -> Corpus:
+    contents = [(format_of(file.name), file.identity()) for file in files]
+    read, size = partial(_documents, files, [each for _, each in contents], column), sum(file.size for file in files)
+    most_chars = None if shards == AUTO else shards * SHARD_CHARS
+    return Corpus(location, fingerprint(contents, column.given), read, size, most_chars, holds_out)
+
+
+def _documents(
+    files: list[File], identities: list[str], column: TextColumn, notes: Notes
+) -> Generator[Text, None, None]:
+    for file, identity in zip(fetched(files), identities, strict=True):
+        document = None
+        for document in read_documents(file.path, file.name, column, notes):
+            yield document
+        if document is None:
+            notes.add("No documents", file.name)
+        if file.identity() != identity:
+            raise UserError(f"{file.name} changed while it was being read. Run the command again.")
+
+
+def _streamed(stream: streamed.Stream, shards: int, holds_out: bool) -> Corpus:
+    chars = shards * SHARD_CHARS
+    return Corpus(stream.location, stream.identity, lambda notes: stream.documents(), chars, chars, holds_out)
+
+
+def _builtin_files() -> list[File]:
+    return [File(str(path), path.stat().st_size, path) for path in sorted(builtin_folder().glob("shard_*.parquet"))]
+
+
+def _address(file: File) -> str:
+    return file.name if "://" in file.name else str(file.path.resolve())

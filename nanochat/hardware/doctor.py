@@ -10,14 +10,13 @@ from typing import Literal
 import torch
 
 from nanochat.config import Experiment, home
-from nanochat.data.sources import HUB_DATASETS, find_source
+from nanochat.data.sources import Source
 from nanochat.errors import UserError
 from nanochat.model.kernel_choice import choose_kernel
-from nanochat.plan import make_plan, model_config
+from nanochat.plan import Plan, model_config
 from nanochat.runtime import Runtime, compile_obstacle, fp8_obstacle, hardware_name, peak_flops
 
 DRIVER_FOR_CUDA = {"12": 525, "13": 580}
-SHARD_BYTES = 100e6
 
 
 @dataclass(frozen=True)
@@ -98,14 +97,9 @@ def compiler(runtime: Runtime) -> Finding:
     return Finding("ok", "torch.compile built and ran a kernel")
 
 
-def disk(experiment: Experiment) -> Finding:
-    plan = make_plan(experiment)
-    needed = (
-        2.0 * (plan.tokens + experiment.eval_tokens) + 3 * 8 * plan.total_params
-    )  # rows; two checkpoints and a new one
-    source = find_source(experiment.data, experiment.num_data_shards, plan.tokens)
-    if experiment.data in HUB_DATASETS:
-        needed += SHARD_BYTES * sum(not path.exists() for path in source.train.paths + source.validation.paths)
+def disk(experiment: Experiment, plan: Plan, source: Source) -> Finding:
+    rows, checkpoints = 2 * (plan.tokens + experiment.eval_tokens), 3 * 8 * plan.total_params  # two, and a new one
+    needed = rows + checkpoints + source.train.missing_bytes() + source.validation.missing_bytes()
     free = shutil.disk_usage(next(path for path in (home(), *home().parents) if Path(path).exists())).free
     detail = f"{free / 1e9:.0f} GB free in {home()}; this run needs about {needed / 1e9:.1f}"
     return (

@@ -104,6 +104,7 @@ def _identity(run: Summary) -> dict[str, Any]:
     identity = {name: value for name, value in run["experiment"].items() if name != "seed"}
     return identity | {
         "data": f"{identity['data'].rsplit('/', 1)[-1]}@{run['source'][:6]}",
+        "val_data": identity.get("val_data") and identity["val_data"].rsplit("/", 1)[-1],
         "code": over_attempts(attempt["code"]["sha256"][:7] for attempt in trained),
         **{name: over_attempts(attempt["runtime"][name] for attempt in trained) for name in ("dtype", "fp8")},
         "val_rows": run["data"]["val_rows_sha256"],

@@ -142,9 +142,15 @@ class Terminal(logging.Handler):
                 header, *rows = chat_table(event["chat_tasks"])
                 self.table(header, rows)
             case "data":
+                if "corpus_documents" in event:
+                    self.say(
+                        f"corpus     {event['corpus_documents']:,} documents; {event['train_bytes'] / 1e6:,.2f} MB "
+                        f"to train on, {event['held_out_bytes'] / 1e6:,.2f} MB held out"
+                    )
+                dropped = event["dropped_tokens"] / event["tokens"]
                 self.say(
-                    f"packed     {event['packed_tokens']:,} tokens from {event['documents']:,} documents "
-                    f"({event['epochs']:g} epochs; cropping dropped {event['dropped_tokens'] / event['tokens']:.0%})"
+                    f"packed     {event['packed_tokens']:,} tokens of {event['bytes_per_token']:.2f} bytes, "
+                    f"{event['epochs']:g} epochs; " + (f"cropping dropped {dropped:.1%}" if dropped else "none dropped")
                 )
             case "runtime":
                 shown = event | {"device": f"{event['processes']} x {event['device']}, {event['hardware']}"}

@@ -11,7 +11,7 @@ from nanochat.tracking.summary import run_status
 
 def params_of(history: History) -> dict[str, str]:
     """What is fixed for the run, with derived values in place of -1."""
-    given = {key: value for key, value in history.record["experiment"].items() if value != AUTO}
+    given = {key: value for key, value in history.record["experiment"].items() if value not in (AUTO, None)}
     return {key: redact(str(value)) for key, value in (history.record["plan"] | given).items()}
 
 

@@ -85,6 +85,9 @@ def make_finetune_job(
     batch = meta["plan"]["total_batch_size"] if settings.total_batch_size == AUTO else settings.total_batch_size
     inherited = meta["experiment"] | {
         "data": data_name,
+        "val_data": None,
+        "text_column": None,
+        "packing": "auto",
         "seed": settings.seed,
         "total_batch_size": batch,
         "num_iterations": 1,

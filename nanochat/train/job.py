@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Protocol
 
-from nanochat.config import AUTO, NEVER, Execution, Experiment, user_path
+from nanochat.config import AUTO, NEVER, Execution, Experiment
 from nanochat.data.cache import Cache
+from nanochat.data.files import OpenBucket
 from nanochat.data.prepare import Data, prepare
-from nanochat.data.sources import NAMED_DATA, Source, find_source
+from nanochat.data.sources import Source, find_source
 from nanochat.errors import UserError
 from nanochat.evals.core.bundle import BundleUnavailable, load_tasks
 from nanochat.evals.core.tasks import Task
@@ -63,7 +64,7 @@ class Job:
 
     def derived_name(self) -> str:
         """The same settings, text and code give the same name on any machine, so that launching again resumes."""
-        settings = asdict(self.experiment) | {"data": self.source.identity}
+        settings = asdict(self.experiment) | {"data": self.source.identity, "val_data": None}
         if self.execution.dry_run:  # it measures the execution, so another one is another run
             settings |= {"execution": asdict(self.execution), "hardware": self.runtime.describe()["hardware"]}
         return f"d{self.experiment.depth}-{fingerprint(settings, code_sha256())[:8]}"
@@ -73,7 +74,7 @@ def check_same_experiment(history: History, experiment: Experiment, plan: Plan, 
     record, given = history.record, asdict(experiment)
     stored = asdict(type(experiment)()) | record["experiment"]  # a setting newer than the run had its default
     if record["source"] == source:
-        stored["data"] = given["data"]  # the same text, perhaps in another place
+        stored |= {key: given[key] for key in ("data", "val_data")}  # the same text, perhaps in another place
     changes = [f"{key} (was {stored[key]}, now {value})" for key, value in given.items() if stored[key] != value]
     if not changes and record["source"] != source:
         changes = ["data (its files have changed)"]
@@ -89,16 +90,14 @@ def check_same_experiment(history: History, experiment: Experiment, plan: Plan, 
         log.warning("The code has changed since the last attempt at %s.", record["name"])
 
 
-def make_job(experiment: Experiment, execution: Execution, ranks: Ranks) -> Job:
+def make_job(experiment: Experiment, execution: Execution, open_bucket: OpenBucket, ranks: Ranks) -> Job:
     plan = make_plan(experiment)
     runtime = choose_runtime(execution, plan.tokens * plan.flops_per_token, ranks)
     if execution.dry_run:
         full = full_plan(experiment)
         if runtime.device.type == "cuda":  # measure the path that the full run would take
             runtime = choose_runtime(execution, full.tokens * full.flops_per_token, ranks)
-    source = find_source(experiment.data, experiment.num_data_shards, plan.tokens)
-    if experiment.data not in NAMED_DATA:  # so that a later evaluation finds it from anywhere
-        experiment = replace(experiment, data=str(user_path(experiment.data)))
+    source = find_source(experiment, plan.tokens, open_bucket)
     if execution.attention != "auto":
         try:
             load_kernel(execution.attention, runtime.device, runtime.dtype)
@@ -106,7 +105,8 @@ def make_job(experiment: Experiment, execution: Execution, ranks: Ranks) -> Job:
             raise UserError(
                 f"--attention {execution.attention} cannot be used: {error}. Use --attention auto."
             ) from error
-    return Job(experiment, execution, plan, runtime, source, _core_tasks(execution) if ranks.leader else [])
+    core_tasks = _core_tasks(execution) if ranks.leader else []
+    return Job(source.settle(experiment), execution, plan, runtime, source, core_tasks)
 
 
 def _core_tasks(execution: Execution) -> list[Task]:

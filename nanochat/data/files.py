@@ -1,0 +1,219 @@
+"""The files that a path, folder, glob or S3 address stands for."""
+
+import fnmatch
+import glob
+import logging
+import os
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Protocol
+
+from nanochat.config import home, user_path
+from nanochat.data.readers import KNOWN_FORMATS, TEXT, format_of, read_documents
+from nanochat.data.readers.columns import NoTextColumn, TextColumn
+from nanochat.data.readers.text_file import Notes
+from nanochat.errors import StoreUnavailable, UserError
+from nanochat.storage import LocalStore, file_sha256, fingerprint, patiently
+
+PATIENCE_S = 60
+DOWNLOADS_AT_ONCE = 8
+REMEMBER_HASH_FROM_BYTES = 2**20
+SIDE_FILE_BYTES = 2**24  # a larger table is never taken for one
+_WILDCARD = re.compile(r"[*?[]")
+_HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|_SUCCESS$)")
+_ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|copying|attribution|citation|changelog|dataset_infos?", re.IGNORECASE)
+
+log = logging.getLogger(__name__)
+
+
+class Bucket(Protocol):
+    def objects(self, prefix: str) -> dict[str, tuple[int, str]]:
+        """The size and ETag of each key that starts so."""
+
+    def download(self, key: str, path: Path) -> None: ...
+
+
+OpenBucket = Callable[[str], Bucket]  # given its name
+
+
+@dataclass(frozen=True)
+class File:
+    name: str  # its path or address
+    size: int
+    path: Path  # where it is once fetched
+
+    def identity(self) -> str:
+        """Its content's hash. A large file's is remembered until the file is touched."""
+        try:
+            if self.size < REMEMBER_HASH_FROM_BYTES:
+                return file_sha256(self.path)
+            status, known = self.path.stat(), LocalStore(home() / "file-hashes")
+            key = fingerprint(self.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            if not (known.root / key).exists():
+                known.write(key, file_sha256(self.path).encode())
+            return known.read(key).decode()
+        except PermissionError as error:
+            raise UserError(f"{error.filename} cannot be opened ({error.strerror}). Mend its permissions.") from error
+
+    def fetch(self) -> None:
+        """It is here already."""
+
+
+@dataclass(frozen=True)
+class S3File(File):
+    bucket: Bucket
+    key: str
+    etag: str
+
+    def identity(self) -> str:
+        return fingerprint(self.size, self.etag)
+
+    def fetch(self) -> None:
+        if not self.path.exists():
+            unchecked = self.path.with_suffix(f".{os.getpid()}")
+            patiently(lambda: self.bucket.download(self.key, unchecked), PATIENCE_S)
+            if patiently(lambda: self.bucket.objects(self.key), PATIENCE_S).get(self.key) != (self.size, self.etag):
+                unchecked.unlink()
+                raise UserError(f"{self.name} changed while it was being read. Run the command again.")
+            unchecked.replace(self.path)
+
+
+@dataclass(frozen=True)
+class Listing:
+    location: str  # means the same from any working directory
+    files: list[File]
+
+
+def list_files(location: str, flag: str, column: TextColumn, open_bucket: OpenBucket | None) -> Listing:
+    """In name order. A folder's side files are left out; a glob takes all that it matches and can be read."""
+    if "://" in location:
+        found, is_folder = _in_s3(location, flag, open_bucket)
+    else:
+        location, found, is_folder = _on_disk(location, flag)
+    files = [found[name] for name in sorted(found) if format_of(name)]
+    if not files:
+        shown = f", only {', '.join(sorted(found)[:3])}" if found else ""
+        raise UserError(f"{flag} {location} has no file of a known format{shown}. Use {KNOWN_FORMATS}.")
+    if is_folder:
+        about = {file.name for name, file in found.items() if _ABOUT_THE_DATA.fullmatch(name.partition(".")[0])}
+        files = _without_side_files([file for file in files if file.name not in about] or files, column)
+    taken = {file.name for file in files}
+    if left_out := sorted(name for name, file in found.items() if file.name not in taken):
+        expected = all(_ABOUT_THE_DATA.fullmatch(name.partition(".")[0]) for name in left_out)
+        shown = ", ".join(left_out[:5]) + (f" and {len(left_out) - 5:,} more" if len(left_out) > 5 else "")
+        message = "Left out of %s, as not part of the text: %s."
+        log.log(logging.INFO if expected else logging.WARNING, message, location, shown)
+    return Listing(location, files)
+
+
+def fetched(files: Sequence[File]) -> Iterator[File]:
+    """Each once it is on this disk, with the next few on their way."""
+    pool, ahead = ThreadPoolExecutor(DOWNLOADS_AT_ONCE), deque[Future[None]]()
+    try:
+        for index, file in enumerate(files):
+            ahead.extend(pool.submit(each.fetch) for each in files[index + len(ahead) : index + DOWNLOADS_AT_ONCE])
+            ahead.popleft().result()
+            yield file
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _without_side_files(files: list[File], column: TextColumn) -> list[File]:
+    """Notes beside tables, and small tables that have no text column."""
+    sizes, largest = Counter[str | None](), max(file.size for file in files)
+    for file in files:
+        sizes[format_of(file.name)] += file.size
+    main_format = sizes.most_common(1)[0][0]
+
+    def is_beside_the_text(file: File) -> bool:
+        if (kind := format_of(file.name)) == TEXT:
+            return 20 * sizes[TEXT] < sizes.total()
+        minor = kind != main_format or 20 * file.size < largest
+        return minor and file.size < SIDE_FILE_BYTES and _lacks_text_column(file, column)
+
+    return [file for file in files if not is_beside_the_text(file)]
+
+
+def _lacks_text_column(file: File, column: TextColumn) -> bool:
+    file.fetch()
+    try:
+        any(read_documents(file.path, file.name, column, Notes()))
+    except NoTextColumn:
+        return True
+    return False
+
+
+def _on_disk(location: str, flag: str) -> tuple[str, dict[str, File], bool]:
+    path = user_path(location)
+    if location and path.is_dir():
+        return str(path), {each.relative_to(path).as_posix(): _local(each) for each in _walk(path, set())}, True
+    if location and path.exists():
+        return str(path), {path.name: _local(path)}, False
+    pattern = str(Path(glob.escape(str(Path.cwd())), Path(location).expanduser()))
+    matches = map(Path, glob.glob(pattern, recursive=True) if _WILDCARD.search(location) else [])  # noqa: PTH207
+    paths = [each for each in matches if not each.is_dir() and not _HIDDEN.search(each.name)]
+    if not paths:
+        raise UserError(
+            f"{flag} {location!r} matches no file (looked for {path}). Give a file, a folder, a quoted glob, "
+            "s3://BUCKET/PREFIX, hf:ID, climbmix, fineweb-edu or builtin."
+        )
+    return pattern, {str(each): _local(each) for each in paths}, False
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    seen.add(folder.resolve())  # links may form a loop
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise UserError(f"{folder} cannot be listed ({error.strerror}). Mend its permissions, or move it.") from error
+    for entry in entries:
+        if not entry.is_dir():
+            yield from [] if _HIDDEN.search(entry.name) else [entry]
+        elif not _HIDDEN.search(f"{entry.name}/") and entry.resolve() not in seen and entry != home():
+            yield from _walk(entry, seen)
+
+
+def _local(path: Path) -> File:
+    if path.is_file():
+        return File(str(path), path.stat().st_size, path)
+    if format_of(path.name):
+        raise UserError(f"{path} is a broken link, a pipe or a device. Put a file in its place, or remove it.")
+    return File(str(path), 0, path)
+
+
+def _in_s3(location: str, flag: str, open_bucket: OpenBucket | None) -> tuple[dict[str, File], bool]:
+    if not (address := re.fullmatch(r"s3://([\w.-]+)/?(.*)", location)) or not open_bucket:
+        raise UserError(f"{flag} {location} is not an address like s3://BUCKET/PREFIX. Download it, and give its path.")
+    prefix = address[2]
+    try:
+        bucket = open_bucket(address[1])
+        objects = patiently(lambda: bucket.objects(_WILDCARD.split(prefix)[0]), PATIENCE_S)
+    except StoreUnavailable:
+        raise
+    except OSError as error:
+        raise UserError(f"{flag} {location} cannot be listed: {error}. Mend that, or give another.") from error
+
+    keys, folder = [key for key in objects if not key.endswith("/")], f"{prefix.rstrip('/')}/".lstrip("/")
+    inside = [key for key in keys if key.startswith(folder)]
+    if prefix in keys:
+        keys, inside = [prefix], []
+    elif not inside and _WILDCARD.search(prefix):
+        keys = [key for key in keys if fnmatch.fnmatchcase(key, prefix.replace("**/", "*"))]
+    if not keys:
+        raise UserError(f"{flag} {location} matches no object. Check the bucket and the prefix.")
+    start, found = len(folder) if inside else prefix.rfind("/", 0, len(_WILDCARD.split(prefix)[0])) + 1, {}
+    for key in inside or keys:
+        if key == prefix or not _HIDDEN.search(key[start:]):
+            name, (size, etag) = f"s3://{address[1]}/{key}", objects[key]
+            found[key[start:]] = S3File(
+                name, size, home() / "downloads/s3" / fingerprint(name, etag), bucket, key, etag
+            )
+    return dict(found), bool(inside)
+
+
+def is_shard(file: File) -> bool:
+    return fnmatch.fnmatchcase(PurePosixPath(file.name).name, "shard_*.parquet")

@@ -1,0 +1,95 @@
+"""Parquet shards in upstream's layout, read in place and in order."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from nanochat.config import home
+from nanochat.data.files import File, fetched
+from nanochat.data.readers.columns import TextColumn
+from nanochat.data.readers.parquet import open_parquet, read_parquet
+from nanochat.errors import UserError
+from nanochat.progress import Progress
+from nanochat.storage import fingerprint
+
+SHARD_BYTES, SHARD_CHARS = 100_000_000, 250_000_000
+TOKENS_PER_SHARD = 41_300_000  # what survives cropping: the d12 recipe takes 28 shards for 1.156B tokens
+TOKENIZER_SHARDS = 10  # hold the 2B characters that the tokenizer trains on
+
+log = logging.getLogger(__name__)
+
+
+def shards_for(tokens: int) -> int:
+    return max(math.ceil(tokens / TOKENS_PER_SHARD), 1)
+
+
+@dataclass(frozen=True)
+class Shards:
+    files: list[File]
+    column: TextColumn
+
+    @cached_property
+    def identity(self) -> str:
+        return fingerprint([file.identity() for file in self.files], *filter(None, [self.column.given]))
+
+    def missing_bytes(self) -> int:
+        return sum(file.size for file in self.files if not file.path.exists())
+
+    def fetch(self, progress: Progress) -> None:
+        for done, file in enumerate(fetched(self.files), 1):
+            next(read_parquet(file.path, file.name, self.column), None)  # a bad shard is refused before any is packed
+            progress("check shards", done, len(self.files))
+        if not any(any(group) for group in self.groups()):
+            raise UserError(f"{', '.join(file.name for file in self.files[:3])} has no text. Add documents to it.")
+
+    def documents(self) -> int:
+        total = 0
+        for file in self.files:
+            with open_parquet(file.path, file.name) as table:
+                total += table.metadata.num_rows
+        return total
+
+    def groups(self, epoch: int = 0) -> Iterator[list[str]]:
+        for file in self.files:
+            for group in read_parquet(file.path, file.name, self.column):
+                if None in group:
+                    log.warning("%s has rows with null text, which are skipped.", file.name)
+                yield [text for text in group if text is not None]
+
+
+@dataclass(frozen=True)
+class NamedShards(Shards):
+    repo: str
+    indices: list[int]
+
+    @cached_property
+    def identity(self) -> str:
+        return fingerprint(self.repo, self.indices)
+
+    def fetch(self, progress: Progress) -> None:
+        from nanochat.data.download import download_all
+
+        download_all(self.repo, [file.path for file in self.files], progress)
+
+
+@dataclass(frozen=True)
+class NamedSet:
+    name: str
+    repo: str
+    validation_shard: int  # the last
+    licence: str
+
+    def shards(self, indices: list[int]) -> NamedShards:
+        paths = (home() / "downloads" / self.name / f"shard_{index:05d}.parquet" for index in indices)
+        return NamedShards([File(str(path), SHARD_BYTES, path) for path in paths], TextColumn(), self.repo, indices)
+
+
+NAMED_SETS = {
+    each.name: each
+    for each in (
+        NamedSet("climbmix", "karpathy/climbmix-400b-shuffle", 6542, "CC BY-NC 4.0, for non-commercial use only"),
+        NamedSet("fineweb-edu", "karpathy/fineweb-edu-100b-shuffle", 1822, "ODC-By"),
+    )
+}

@@ -1,0 +1,84 @@
+"""`hf:ID[@REVISION][:CONFIG[:SPLIT]]`: a data set of the Hugging Face hub, streamed from its start."""
+
+import re
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from nanochat.config import user_path
+from nanochat.data.files import list_files
+from nanochat.data.readers import Text
+from nanochat.data.readers.columns import TextColumn
+from nanochat.errors import UserError
+from nanochat.storage import fingerprint
+
+PREFIX = "hf:"
+TIMEOUT_S = 30
+
+
+@dataclass(frozen=True)
+class Stream:
+    repo: str  # or a folder laid out like one
+    revision: str | None  # a commit, so that every machine reads the same text
+    config: str
+    split: str
+    column: TextColumn
+
+    @property
+    def location(self) -> str:
+        repo = f"{self.repo}@{self.revision}" if self.revision else self.repo
+        return f"{PREFIX}{repo}:{self.config}:{self.split}".rstrip(":")
+
+    @property
+    def identity(self) -> str:
+        files = [] if self.revision else list_files(self.repo, "--data", self.column, None).files
+        version = self.revision or [file.identity() for file in files]
+        return fingerprint(version, self.config, self.split or "train", self.column.given)
+
+    def documents(self) -> Generator[Text, None, None]:
+        import datasets
+
+        datasets.disable_progress_bars()
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would call a host besides the hub
+        with _explained(self.location):
+            rows = datasets.load_dataset(
+                self.repo, self.config or None, split=self.split or "train", revision=self.revision, streaming=True
+            )
+            for number, row in enumerate(rows, 1):
+                if (index := self.column.find(names := list(row))) is None:
+                    candidates = [name for name in names if isinstance(row[name], str | None)] or names
+                    raise self.column.missing(f"{self.location}, row {number}", candidates)
+                if not isinstance(text := row[names[index]], str | None):
+                    raise UserError(
+                        f"{self.location}, row {number}: {names[index]!r} is not a string. "
+                        "Name another column with --text-column."
+                    )
+                yield text or ""
+
+
+def find_stream(location: str, flag: str, column: TextColumn) -> Stream:
+    parts = re.fullmatch(r"([^:@]+)(?:@([^:]+))?(?::([^:]*))?(?::([^:]*))?", location.removeprefix(PREFIX))
+    if not parts or location.startswith("hf://"):
+        raise UserError(f"{flag} {location} must be hf:ID, hf:ID:CONFIG or hf:ID:CONFIG:SPLIT, as in hf:owner/name.")
+    repo, revision, config, split = (part or "" for part in parts.groups())
+    if user_path(repo).is_dir():
+        return Stream(str(user_path(repo)), None, config, split, column)
+    if not re.fullmatch("[0-9a-f]{40}", revision):
+        from huggingface_hub import HfApi
+
+        with _explained(location):
+            revision = str(HfApi().dataset_info(repo, revision=revision or None, timeout=TIMEOUT_S).sha)
+    return Stream(repo, revision, config, split, column)
+
+
+@contextmanager
+def _explained(location: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the library has no base class for its errors
+        cause = " ".join(str(error).split())[:400] or type(error).__name__
+        raise UserError(
+            f"{location} cannot be read ({cause}). Check the name, config and split, the network, and HF_TOKEN."
+        ) from error

@@ -1,0 +1,263 @@
+"""Training on the user's own files."""
+
+import itertools
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from corpora import COMPRESSIONS, FORMS, TABLES, TEXTS, saved, write
+from helpers import documents, flip_a_byte, sigterm_after, write_corpus, write_shard
+from nanochat.config import Experiment
+from nanochat.data import corpus, packing, sources
+from nanochat.data.packing import Document, pack_keep, shuffled
+from nanochat.data.prepare import prepare
+from nanochat.data.sources import find_source
+from nanochat.plan import make_plan
+from nanochat.progress import no_progress
+
+HASHES = ("rows_sha256", "val_rows_sha256", "tokenizer_sha256")
+
+
+def hashes(result):
+    return [result.json[name] for name in HASHES]
+
+
+def splits(data, **settings):
+    source = find_source(Experiment(data=str(data), **settings), 0)
+    for split in (source.train, source.validation):
+        split.fetch(no_progress)
+        yield [text for group in split.groups() for text in group]
+
+
+@pytest.fixture
+def own(cli):
+    """The commands' data is a JSONL file."""
+    cli.settings["data"] = write(Path("own.jsonl").absolute(), saved("jsonl"))
+    return cli.settings["data"]
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_every_format_and_form_gives_the_same_rows(cli, own, kind):
+    cli.settings |= {"num_iterations": 80, "eval_tokens": 10**5}
+    expected = cli.prepare()
+    assert expected.json["epochs"] > 1 and expected.err.count("\n") == 1
+    cases = [(form, "") for form in FORMS] + [(form, end) for form in ("clean", "all at once") for end in COMPRESSIONS]
+    for form, ending in dict.fromkeys(cases):
+        path = write(Path(f"{form}.{kind}{ending}"), COMPRESSIONS[ending](saved(kind, **FORMS[form])))
+        result = cli.prepare(data=path)
+        assert hashes(result) == hashes(expected), path
+        assert result.json["corpus_documents"] == len(TEXTS)
+        assert result.json["empty_documents"] == (4 if "gaps" in FORMS[form] else 0)
+        assert ("Skipped as null or empty: 4 of" in result.err) == ("gaps" in FORMS[form])
+
+
+def test_a_folder_or_glob_of_text_files_gives_the_same_rows(cli, own):
+    for number, text in enumerate(TEXTS):
+        encoding, ending = [("utf-8", ".txt"), ("utf-16", ".md"), ("cp1252", ".TXT")][number % 3]
+        data = f"{text}\n".replace("\n", "\r\n" if number % 2 else "\n").encode(encoding)
+        write(Path(f"my [old] files/{number // 100}/{number:03d}{ending}"), data)
+    write(Path("my [old] files/README.md"), "About these files.")
+    assert hashes(cli.prepare(data="my [old] files")) == hashes(cli.prepare())
+    os.chdir("my [old] files")
+    assert hashes(cli.prepare(data="*/*")) == hashes(cli.prepare())
+
+
+def test_hidden_and_unrelated_files_are_left_out_and_named(cli, own):
+    for number, kind in enumerate(TABLES):
+        write(Path(f"folder/part{number}.{kind}"), saved(kind, TEXTS[70 * number : 70 * (number + 1)]))
+    for hidden in (".DS_Store", "._part0.jsonl", "~$part2.csv", ".git/a.txt", "__MACOSX/part1.json", "_SUCCESS"):
+        write(Path("folder", hidden), b"\0\5\x16\7")
+    unrelated = {"notes.txt": "To do.", "config.json": '{"rows": 3}', "sizes.csv": "a,b\n1,2", "plot.png": b"\0"}
+    for name, data in (unrelated | {"README.md": "About. " * 9000}).items():
+        write(Path("folder", name), data)
+    Path("folder/loop").symlink_to(".")
+    result = cli.prepare(data="folder")
+    assert hashes(result) == hashes(cli.prepare())
+    assert all(name in result.err for name in [*unrelated, "README.md"]) and "DS_Store" not in result.err
+
+    write(Path("folder/part5.json"), saved("json", column="body"))
+    assert cli.prepare(data="folder").refused("part5.json, line 2", "--text-column", "'body'")
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "words"),
+    [
+        ({}, {"data": "none/*.txt"}, "matches no file"),
+        ({}, {"data": "https://example.com/a.txt"}, "Download it"),
+        ({}, {"val_data": "none"}, "--val-data 'none' matches no file"),
+        ({}, {"val_data": "own.jsonl"}, "takes all the files"),
+        ({}, {"text_column": "body"}, "no column named 'body'"),
+        ({"a/b.docx": "?"}, {"data": "a"}, "only b.docx. Use .txt"),
+        ({"a.txt": "\n \n"}, {"data": "a.txt"}, "has no text"),
+        ({"a.csv": ""}, {"val_data": "a.csv"}, "has no text"),
+        ({"a.jsonl": saved("jsonl") + b"{oops"}, {"data": "a.jsonl"}, f"a.jsonl, line {len(TEXTS) + 1}"),
+    ],
+)
+def test_mistakes_are_refused_and_leave_no_run(cli, own, files, settings, words):
+    for name, data in files.items():
+        write(Path(name), data)
+    assert cli.train(**settings).refused(words)
+    assert cli("runs", "--json").json == {"runs": []}
+
+
+def test_a_small_corpus_gets_advice_that_works(cli, own):
+    refusal = cli.prepare(vocab_size=32768)
+    assert refusal.refused("--vocab-size", "or less")
+    cli.settings["vocab_size"] = refusal.err.split("use --vocab-size ")[1].split()[0]
+    refusal = cli.prepare(total_batch_size=2**19)
+    assert refusal.refused("less than one step of 524,288")
+    _, batch, _, steps = refusal.err.split("or use ")[1].split(";")[0].split()
+    advised = cli.prepare(total_batch_size=batch, num_iterations=steps)
+    assert 3 < advised.json["epochs"] < 4.5 and "warning" not in advised.err
+    assert f"--num-iterations {steps} for 4 epochs" in cli.prepare(total_batch_size=batch, num_iterations=500).err
+
+
+def test_a_column_of_labels_and_a_test_file_are_warned_of(cli, own):
+    assert "If the column is wrong" in cli.prepare(text_column="source", vocab_size=265).err
+    write(Path("set/train.csv"), saved("csv")), write(Path("set/test.csv"), saved("csv", documents(20, 5)))
+    assert "test.csv is read as training text" in cli.prepare(data="set").err
+    assert "warning" not in cli.prepare(data="set", val_data="set/test.csv").err
+
+
+def test_more_documents_move_none_across_the_split():
+    texts = documents(3000, 0) + documents(1000, 0)  # some twice
+    train, validation = splits(write(Path("a.jsonl"), saved("jsonl", texts)))
+    assert Counter(train + validation) == Counter(texts) and not set(train) & set(validation)
+    assert 0.03 < len(validation) / len(texts) < 0.07
+    _, later = splits(write(Path("b.jsonl"), saved("jsonl", documents(500, 1) + texts)))
+    assert set(later) & set(texts) == set(validation)
+
+
+def test_one_short_file_holds_out_its_end():
+    text = "\n".join(documents(200, 0))
+    (train,), (validation,) = splits(write(Path("a.txt"), text))
+    assert train + validation == text and train.endswith("\n") and 0.05 <= len(validation) / len(text) < 0.06
+
+
+def test_val_data_is_all_of_the_validation_and_none_of_the_training(cli):
+    held = write(Path("set/held.csv"), saved("csv", documents(30, 7)))
+    write(Path("set/rest.jsonl"), saved("jsonl"))
+    train, validation = splits("set", val_data=str(held))
+    assert (sorted(train), sorted(validation)) == (sorted(TEXTS), sorted(documents(30, 7)))
+    train, _ = splits(write_corpus(Path("shards"), 100), val_data=str(held))
+    assert train == documents(100, 0) + documents(200, 1)
+
+    trained = cli.train(data="set", val_data=held).json
+    score = ("eval", "--json", "--model", "tiny", "--what", "bpb", "--tracking", 0, "--dtype", "float32")
+    assert cli(*score).json["val_bpb"] == pytest.approx(trained["val_bpb"])
+    moved = held.rename("moved.csv")
+    assert cli(*score, "--val-data", moved).json["val_bpb"] == pytest.approx(trained["val_bpb"])
+    assert cli.train(data="set", val_data=moved).json["status"] == "finished"
+
+
+def test_num_data_shards_counts_characters_not_files(cli, monkeypatch):
+    for number, text in enumerate(TEXTS):
+        write(Path(f"many/{number}.txt"), text)
+    assert cli.prepare(data="many", num_data_shards=2).json["corpus_documents"] == len(TEXTS)
+    monkeypatch.setattr(sources, "SHARD_CHARS", 3000)
+    result = cli.prepare(data="many", num_data_shards=2)
+    assert 6000 <= result.json["train_bytes"] + result.json["held_out_bytes"] < 6200
+    assert "Reading stopped at --num-data-shards" in result.err
+
+
+@given(st.text("ab \n", max_size=300), st.integers(1, 50))
+@settings(max_examples=200)
+def test_passages_hold_the_whole_document_however_it_arrives(text, chunk):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(corpus, "PASSAGE_CHARS", 16)
+        whole = list(corpus.passages(text))
+        assert whole == list(corpus.passages(text[start : start + chunk] for start in range(0, len(text), chunk)))
+    assert "".join(whole).rstrip() == text.lstrip("\n").rstrip()
+    assert all(0 < len(passage) <= 16 for passage in whole)
+
+
+@given(st.lists(st.integers(0, 90), min_size=1, max_size=40), st.integers(3, 30), st.integers(1, 12), st.integers(1, 3))
+@settings(max_examples=200)
+def test_keep_loses_no_token(lengths, row_length, buffer, epochs):
+    """Each token is a number of its own, and BOS is 0."""
+    serial = itertools.count(1)
+    groups = [
+        [Document(np.array([0, *itertools.islice(serial, length)]), length + 1, epoch) for length in lengths]
+        for epoch in range(epochs)
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packing, "BUFFER_DOCUMENTS", buffer)
+        patch.setattr(packing, "SHUFFLE_TOKENS", 5 * row_length)
+        rows = list(shuffled(pack_keep(iter(groups), row_length), row_length))
+
+    tokens = np.stack([row.tokens for row in rows])
+    assert tokens.shape[1] == row_length and not tokens[:, 0].any()
+    inputs, targets = tokens[:, :-1], tokens[:, 1:]
+    assert sorted(targets[targets > 0]) == list(range(1, epochs * sum(lengths) + 1))
+    assert ((inputs == 0) | (targets == 0) | (targets == inputs + 1)).all()
+    assert sum(not part.continues for row in rows for part in row.documents) == epochs * len(lengths)
+    epoch_of_rows = [row.documents[0].epoch for row in rows]
+    assert epoch_of_rows == sorted(epoch_of_rows)
+
+
+def test_one_epoch_of_a_long_document_trains_on_all_of_it(monkeypatch):
+    monkeypatch.setattr(corpus, "PASSAGE_CHARS", 1000)
+    book = "\n".join(documents(1500, 0))
+    shape = {"depth": 2, "vocab_size": 320, "max_seq_len": 32, "total_batch_size": 32, "num_iterations": 1500}
+    experiment = Experiment(data=str(write(Path("book.txt"), book)), **shape)
+    data = prepare(find_source(experiment, 0), experiment, make_plan(experiment))
+    described = data.describe()
+    assert 1 < described["epochs"] < 2 and described["corpus_documents"] == 1
+
+    first_epoch = data.train.tokens[: int(1500 / described["epochs"]) + 5]
+    targets = np.concatenate([first_epoch[:, 1:], data.validation.tokens[:, 1:]]).ravel()
+    seen = Counter(data.tokenizer.decode(targets[targets != data.tokenizer.bos].tolist()))
+    assert not Counter(book) - seen and seen.total() < 1.02 * len(book)
+    assert described["bytes_per_token"] == pytest.approx(len(book) / len(data.tokenizer.encode(book)), rel=0.01)
+
+
+def test_tokens_read_are_trained_on_or_reported_as_dropped(cli, home):
+    long = [" ".join(documents(12, seed)) for seed in range(60)]
+    write(Path("long.csv"), saved("csv", long))
+    write_shard(Path("shards/shard_00000.parquet"), long), write_shard(Path("shards/shard_00001.parquet"), long[:3])
+    for data, usual, other in (("long.csv", "keep", "crop"), ("shards", "crop", "keep")):
+        results = {usual: cli.prepare(data=data).json, other: cli.prepare(data=data, packing=other).json}
+        assert results[usual] == cli.prepare(data=data, packing=usual).json
+        for name, result in results.items():
+            assert result["packing"] == name and result["packed_tokens"] == 24 * 33
+            assert result["tokens"] == result["packed_tokens"] + result["dropped_tokens"]
+        assert (
+            results["keep"]["dropped_tokens"] == 0 < 0.7 * results["crop"]["tokens"] < results["crop"]["dropped_tokens"]
+        )
+        assert results["keep"]["val_rows_sha256"] == results["crop"]["val_rows_sha256"]
+
+
+def test_a_run_resumes_on_the_same_text_anywhere_and_not_on_changed_text(cli, own, home, monkeypatch):
+    monkeypatch.setattr("nanochat.data.files.REMEMBER_HASH_FROM_BYTES", 0)
+    unbroken = cli.train(run_name="unbroken").json
+    with sigterm_after(3):
+        assert cli.train().code == 75
+    original, status = own.read_bytes(), own.stat()
+    own.write_bytes(original.replace(b"She said", b"She sang"))
+    os.utime(own, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert cli.train().refused("its files have changed")
+
+    for cache in ("corpora", "rows", "tokenizers", "surveys"):
+        (home / cache).rename(home / f"old-{cache}")
+    resumed = cli.train(data=write(Path("elsewhere/a.jsonl"), original), packing="keep")
+    assert resumed.json["weights_sha256"] == unbroken["weights_sha256"] and "none dropped" in resumed.err
+
+
+@pytest.mark.parametrize("pattern", ["corpora/*/train-000", "surveys/*/manifest.json"])
+def test_a_damaged_working_copy_is_made_again(cli, own, home, pattern):
+    expected = cli.prepare().json
+    flip_a_byte(next(home.glob(pattern)))
+    (home / "rows").rename(home / "old-rows")
+    again = cli.prepare()
+    assert again.json == expected and "damaged" in again.err
+
+
+def test_a_sweep_and_the_doctor_read_the_text_before_anything_is_spent(cli, own):
+    own.write_bytes(own.read_bytes() + b"{oops")
+    assert cli("sweep", "--preset", "main", "--data", own, "--yes").refused(f"line {len(TEXTS) + 1}")
+    assert cli("runs", "--json").json == {"runs": []}

@@ -1,0 +1,187 @@
+import contextlib
+import gzip
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from corpora import AWKWARD, COMPRESSIONS, TABLES, saved, write, zstd
+from nanochat.data.readers import read_documents, text_file
+from nanochat.data.readers.columns import TextColumn
+from nanochat.data.readers.text_file import Notes
+from nanochat.errors import UserError
+
+
+def read(name, data, column=None, notes=None):
+    found = read_documents(write(Path(name), data), name, TextColumn(column), notes or Notes())
+    return ["".join(document) for document in found]
+
+
+@contextlib.contextmanager
+def chunks_of(size):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text_file, "CHUNK_CHARS", size)
+        yield
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.json", '{"text": "one"}\n{"text": "two"}'),
+        ("a.jsonl", '[{"text": "one"},\n {"text": "two"}]'),
+        ("a.json", '["one", "two"]'),
+        ("a.jsonl", '"one"\n"two"\n'),
+        ("a.ndjson", '{\n "text": "one"\n}{"Text": "two"}'),
+        ("a.jsonl", '\ufeff{"text": "one"}\n\ufeff{"text": "two"}'),
+        ("a.jsonl", '{"id": 1}\n{"text": "one"}\n{}\nnull\n{"text": NaN}\n{"text": "two"}'),
+        ("a.json", '{"version": 2, "data": [{"text": "one"}, {"text": "two"}]}'),
+        ("a.json", '{"id": {"0": 5, "1": 6}, "text": {"0": "one", "1": "two"}}'),
+        ("a.json", '{"id": [5, 6], "text": ["one", "two"]}'),
+        ("a.json", '{"5": {"text": "one"}, "6": {"text": "two"}}'),
+        ("A.CSV", "text\none\n\ntwo"),
+        ("a.csv", "sep=|\nid|text\n1|one\n2|two\n"),
+        ("a.csv", ",text,,\n0,one,,\n1,two\n"),
+        ("a.csv", 'id, text\n1, "one"\n2, two\n'),
+        ("a.csv", "Text\nid,text\n1,one\n2,two\n"),
+        ("a.csv", "Text, exported 2024-03-01\nid,text\n1,one\n2,two\n"),
+        ("a.csv", "id,text\r1,one\r\ufeffid,text\r2,two\r"),
+        ("a.csv", "id\ttext\n1\tone\n2\ttwo\n"),
+        ("a.csv", "type,text\ntext,one\ntext,two\n"),
+        ("a.jsonl.gz", '{"text": "one"}\n{"text": "two"}'),
+        ("a.jsonl", gzip.compress(b'{"text": "one"}\n{"text": "two"}')),
+    ],
+)
+def test_layouts(name, data):
+    assert [text for text in read(name, data) if text] == ["one", "two"]
+
+
+def test_a_single_column_keeps_its_commas():
+    assert read("a.csv", 'text\none, two\n"three; four"\n') == ["one, two", "three; four"]
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_another_column_is_asked_for_by_name(kind):
+    data = saved(kind, AWKWARD, "Review Body")
+    with pytest.raises(UserError, match=r"--text-column.*'Review Body', 'source'"):
+        read(f"a.{kind}", data)
+    assert read(f"a.{kind}", data, "review_body") == AWKWARD
+
+
+def test_of_two_columns_that_fit_the_exact_name_picks_one():
+    with pytest.raises(UserError, match="'Text', 'text' could each be"):
+        read("a.csv", "Text,text\na,b\n")
+    assert read("a.csv", "Text,text\na,b\n", "text") == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b}\n{"text": "c"}', "line 3: this is not JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b"', "line 2: this is not JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b c"}', "line 2: there is no column named 'text'"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ["b"]}', "line 2: the text is a list"),
+        ("a.jsonl", '{"text": "a"}\n{"text": 7}', "line 2: the text is a number"),
+        ("a.jsonl", '{"text": "a", "text": "b"}\n{}', "line 1: 'text', 'text' could each be"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "\\ud83d"}', "line 2: the text holds half a character"),
+        ("a.jsonl", '{"messages": [{"content": "a"}]}\n' * 2, "nanochat sft"),
+        ("a.jsonl", '["a", "b"]\n["c", "d"]', "line 1: this is not JSON (more follows"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "line 3: this is not JSON"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3: there are 3 fields, and the header has 2"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c\nd\n', "line 5: there are 1 fields"),
+        ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', 'line 3: a field starts with "'),
+        ("a.tsv", 'id\ttext\n1\t"Hi," she said\n', 'line 2: a field starts with "'),
+        ("a.csv", "kind,body\ntext,Hello\ntext,There\n", "line 1: there is no column named 'text'"),
+        ("a.txt", "naïve\nplain\n".encode() + "café".encode("cp1252"), "line 3: a byte is not valid UTF-8"),
+        ("a.csv", "text\ncafé\n".encode("cp1252") + "naïve".encode(), "line 2: a byte is not valid UTF-8"),
+        ("a.txt", ("Съешь же ещё этих мягких булок. " * 3).encode("cp1251"), "line 1: the encoding is none of"),
+        ("a.txt", ("いろはにほへと、ちりぬるを。" * 3).encode("shift_jis"), "line 1: the encoding is none of"),
+        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "not valid utf-16"),
+        ("a.txt", b"a picture:\n\x89PNG\0\0", "line 2: there is a NUL byte"),
+        ("a.jsonl.gz", gzip.compress(saved("jsonl"))[:-40], "cannot be read"),
+        ("a.jsonl.zst", zstd(saved("jsonl"))[:-40], "cannot be read"),
+        ("a.parquet", saved("parquet")[:-40], "cannot be read as parquet"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "bytes",
+)
+def test_what_is_broken_or_ambiguous_is_named(name, data, message):
+    with pytest.raises(UserError) as refusal:
+        read(name, data)
+    assert str(refusal.value).startswith(name) and message in str(refusal.value)
+
+
+def test_windows_1252_is_noted_and_may_spell_utf8_by_chance():
+    text, notes = "Ein\nSchloß: „groß“, äöüÄÖÜß", Notes()
+    assert read("a.txt", text.encode("cp1252"), notes=notes) == [text]
+    (note,) = notes.messages()
+    assert "Windows-1252: a.txt, line 2" in note and "Schloß" in note
+
+
+@pytest.mark.parametrize("kind", [str, pa.large_string(), pa.dictionary(pa.int8(), pa.string())])
+def test_parquets_kinds_of_string(kind):
+    pq.write_table(pa.table({"text": pa.array(["a", None], None if kind is str else kind)}), "made")
+    assert read("a.parquet", Path("made").read_bytes()) == ["a", ""]
+
+
+@pytest.mark.parametrize("kind", TABLES)
+@pytest.mark.parametrize("piece", ["word ", "line\n"])
+def test_a_record_past_the_limit_is_refused(kind, piece, monkeypatch):
+    monkeypatch.setattr(text_file, "MAX_RECORD_CHARS", 2000)
+    with chunks_of(100):
+        assert read(f"a.{kind}", saved(kind, [piece * 300] * 3)) == [piece * 300] * 3
+        with pytest.raises(UserError, match=r"(line|row) \d+: .* over the limit of 2,000 characters"):
+            read(f"a.{kind}", saved(kind, ["short", piece * 500]))
+
+
+def test_an_endless_line_is_refused_at_the_real_limit():
+    endless = gzip.compress(b'{"text": "') + gzip.compress(b"a" * 2**24) * 4096  # 64 GB
+    with pytest.raises(UserError, match="line 1: a line or record is over the limit of 134,217,728"):
+        read("a.jsonl.gz", endless)
+
+
+WRITABLE = st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), min_size=1).filter(str.strip)
+
+
+@given(st.lists(WRITABLE | st.sampled_from(AWKWARD), min_size=1), st.sampled_from(TABLES), st.integers(1, 40))
+@settings(max_examples=200)
+def test_any_text_comes_back_as_it_was_saved(texts, kind, chunk):
+    with chunks_of(chunk):
+        assert read(f"a.{kind}", saved(kind, texts)) == texts
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["text", "Text", "data", ""]), inner),
+    max_leaves=8,
+)
+PIECES = [b"text", b"Text", *(bytes([byte]) for byte in b'\n\r\t ,;"{}[]:\\a1\xe9\xc3\xa9\0'), b"\xff\xfe", b"\x1f\x8b"]
+
+
+@st.composite
+def damaged(draw, kind):
+    data = bytearray(draw(st.sampled_from([*COMPRESSIONS.values()]))(saved(kind, AWKWARD)))
+    for _ in range(draw(st.integers(1, 4))):
+        data[draw(st.integers(0, len(data) - 1))] = draw(st.integers(0, 255))
+    return bytes(data[: draw(st.none() | st.integers(0, len(data)))])
+
+
+@pytest.mark.parametrize("kind", [*TABLES, "txt"])
+@given(st.data())
+@settings(max_examples=200)
+def test_arbitrary_bytes_give_text_or_our_own_error(kind, data):
+    content = data.draw(
+        st.binary()
+        | st.lists(st.sampled_from(PIECES), max_size=40).map(b"".join)
+        | JSON.map(json.dumps)
+        | damaged("csv" if kind == "txt" else kind)
+    )
+    try:
+        texts = read(f"a.{kind}", content)
+    except UserError as error:
+        assert str(error).startswith(f"a.{kind}")
+    else:
+        assert all(text.encode().decode() == text for text in texts)
