@@ -231,16 +231,16 @@ class Cli:
 @contextlib.contextmanager
 def after_each_step(action):
     """Call `action(state)` after each real step of a run in this process."""
-    from nanochat.train import fit
+    from nanochat.train import loop
 
     def step_then_act(state, *arguments):
         loss = real_step(state, *arguments)
         action(state)
         return loss
 
-    real_step = fit.train_step
+    real_step = loop.train_step
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fit, "train_step", step_then_act)
+        patch.setattr(loop, "train_step", step_then_act)
         yield
 
 

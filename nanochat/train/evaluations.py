@@ -31,7 +31,7 @@ class Evaluation:
         return self.at_start if step == 0 else step % self.every == 0 or step == last_step
 
 
-def pretraining_evaluations(
+def evaluations_of(
     attempt: Participant, job: Job, state: TrainState, data: Data, progress: Progress
 ) -> list[Evaluation]:
     """`progress` is called between batches, and may raise to stop an evaluation."""

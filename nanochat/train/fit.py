@@ -3,25 +3,21 @@
 from dataclasses import asdict
 from typing import Any
 
-from torch import Tensor
-
 from nanochat.attempt import Attempt, Participant
 from nanochat.data.chat_rows import ChatData
 from nanochat.data.loader import Loader
 from nanochat.data.prepare import Data
 from nanochat.errors import RunFailed, UserError
-from nanochat.plan import Rates
 from nanochat.progress import Progress, no_progress
 from nanochat.runtime import is_out_of_memory
-from nanochat.train.evaluations import pretraining_evaluations
+from nanochat.train.evaluations import evaluations_of
 from nanochat.train.job import Job
-from nanochat.train.loop import train
+from nanochat.train.loop import Loop
 from nanochat.train.meter import Meter
 from nanochat.train.saver import Saver
 from nanochat.train.setup import new_state, settle_fp8
 from nanochat.train.shelf import Shelf
 from nanochat.train.state import TrainState
-from nanochat.train.step import train_step
 
 
 def fit(attempt: Participant, job: Job, data: Data, progress: Progress = no_progress) -> None:
@@ -30,9 +26,6 @@ def fit(attempt: Participant, job: Job, data: Data, progress: Progress = no_prog
         raise UserError("The nodes have different text under --data. Give them all the same files.")
     loader = Loader(data.train.tokens, plan.total_batch_size // experiment.max_seq_len, job.runtime.device, ranks)
 
-    def take_step(rates: Rates) -> Tensor:
-        return train_step(state, *loader.batch(state.step), rates)
-
     def progress_or_stop(what: str, done: float, total: float) -> None:
         progress(what, done, total)
         if done < total:
@@ -40,9 +33,9 @@ def fit(attempt: Participant, job: Job, data: Data, progress: Progress = no_prog
 
     try:
         state, saver, choices = _resumed_state(attempt, job, data)
-        evaluations = pretraining_evaluations(attempt, job, state, data, progress_or_stop)
+        evaluations = evaluations_of(attempt, job, state, data, progress_or_stop)
         meter = Meter(attempt.journal, plan, job.runtime.device, choices)
-        train(attempt, state, plan.num_iterations, job.rates_at, take_step, evaluations, saver, meter)
+        Loop(attempt, job, state, loader, evaluations, saver, meter).run()
     except Exception as error:
         if is_out_of_memory(error):
             raise RunFailed(

@@ -1,95 +1,110 @@
-"""The training loop. It reports only by appending to the journal."""
+"""The training loop, for pretraining and fine-tuning. It reports only by appending to the journal."""
 
 import logging
 import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-
-from torch import Tensor
+from dataclasses import dataclass
 
 from nanochat.attempt import Participant
+from nanochat.data.loader import Loader
 from nanochat.errors import Diverged, Interrupted, StoreUnavailable
-from nanochat.plan import Rates
 from nanochat.train.evaluations import Evaluation
+from nanochat.train.job import Job
 from nanochat.train.meter import Meter, collector_off
 from nanochat.train.saver import Saver
 from nanochat.train.state import TrainState
+from nanochat.train.step import train_step
 
 log = logging.getLogger(__name__)
 
 
-@collector_off()
-def train(
-    attempt: Participant,
-    state: TrainState,
-    last_step: int,
-    rates_at: Callable[[int], Rates],
-    take_step: Callable[[Rates], Tensor],
-    evaluations: list[Evaluation],
-    saver: Saver,
-    meter: Meter,
-) -> None:
-    first_step, history, stop = state.step, attempt.history(), attempt.stop
-    measured = {(each.kind, event["step"]) for each in evaluations for event in history.events(each.kind)}
-    measured = state.ranks.from_leader(measured)
+@dataclass
+class Loop:
+    attempt: Participant
+    job: Job
+    state: TrainState
+    loader: Loader
+    evaluations: list[Evaluation]
+    saver: Saver
+    meter: Meter
 
-    def abandonable() -> AbstractContextManager[None]:
-        """Compiling can outlast a notice, and until it is done there is nothing new to save."""
-        alone = state.ranks.size == 1  # several ranks can stop only where they agree to
-        return stop.at_once() if alone and state.compiled and state.step == first_step else nullcontext()
+    def __post_init__(self) -> None:
+        self.first_step, self.last_step = self.state.step, self.job.plan.num_iterations
 
-    def stop_if_asked() -> None:
-        with state.ranks.together():
-            stop.check()
+    @collector_off()
+    def run(self) -> None:
+        try:
+            self.save_if_due()  # a resume may have come from a spare copy, which the store lacks
+            self.evaluate(already_done=self.measured_before_resume())
+            while self.state.step < self.last_step:
+                self.stop_if_asked()
+                self.step()
+                self.save_if_due()
+                self.evaluate()
+        except Interrupted:
+            if self.state.step > self.first_step:  # then it came between steps, and the state is whole
+                self.save_now()
+            raise
+        finally:
+            self.saver.wait()
 
-    def save_now(patience_s: float | None = None) -> None:
-        with meter.paused("checkpoint"):
-            saver.save_now(patience_s)
+    def step(self) -> None:
+        state = self.state
+        self.meter.enter("first step" if state.step == self.first_step else "training")
+        rates = self.job.rates_at(state.step)
+        with self.abandonable():
+            inputs, targets = self.loader.batch(state.step)
+            loss = train_step(state, inputs, targets, rates)
+        self.meter.record(state.step, rates, loss)
 
-    def evaluate(evaluation: Evaluation) -> None:
+    def save_if_due(self) -> None:
+        if self.state.step == self.last_step:
+            self.save_now()  # before the last evaluation, so that even a hard crash there loses nothing
+        elif self.saver.due():
+            with self.meter.paused("checkpoint"):
+                self.saver.start()
+
+    def save_now(self, patience_s: float | None = None) -> None:
+        with self.meter.paused("checkpoint"):
+            self.saver.save_now(patience_s)
+
+    def evaluate(self, already_done: frozenset[str] = frozenset()) -> None:
+        for evaluation in self.evaluations:
+            if evaluation.due(self.state.step, self.last_step) and evaluation.kind not in already_done:
+                self.measure(evaluation)
+
+    def measure(self, evaluation: Evaluation) -> None:
         if evaluation.after_save:
             try:
-                save_now(patience_s=0)
+                self.save_now(patience_s=0)
             except StoreUnavailable as error:
                 log.warning("Training goes on without %s at this step. %s", evaluation.kind, error)
                 return
-        with meter.paused("evaluation"):
-            stop_if_asked()
+        with self.meter.paused("evaluation"):
+            self.stop_if_asked()
             began = time.perf_counter()
             try:
-                with abandonable():
-                    results = evaluation.measure(state.step)
+                with self.abandonable():
+                    results = evaluation.measure(self.state.step)
             except Exception as error:
-                if state.ranks.size == 1 and not isinstance(error, Diverged):  # the weights are as good as they were
-                    save_now()
+                if self.state.ranks.size == 1 and not isinstance(error, Diverged):  # the weights are still good
+                    self.save_now()
                 raise
             seconds = round(time.perf_counter() - began, 4)
-            attempt.journal.append(evaluation.kind, step=state.step, seconds=seconds, **results)
+            self.attempt.journal.append(evaluation.kind, step=self.state.step, seconds=seconds, **results)
 
-    try:
-        while True:
-            if state.step == last_step:
-                save_now()  # before the last evaluation, so that even a hard crash there loses nothing
-            elif saver.due():
-                with meter.paused("checkpoint"):
-                    saver.start()
+    def measured_before_resume(self) -> frozenset[str]:
+        history = self.attempt.history()
+        events = (event for evaluation in self.evaluations for event in history.events(evaluation.kind))
+        kinds = frozenset(event["type"] for event in events if event["step"] == self.first_step)
+        return self.state.ranks.from_leader(kinds)
 
-            for evaluation in evaluations:
-                done_before = state.step == first_step and (evaluation.kind, state.step) in measured
-                if evaluation.due(state.step, last_step) and not done_before:
-                    evaluate(evaluation)
-            if state.step == last_step:
-                return
+    def stop_if_asked(self) -> None:
+        with self.state.ranks.together():
+            self.attempt.stop.check()
 
-            stop_if_asked()
-            meter.enter("first step" if state.step == first_step else "training")
-            rates = rates_at(state.step)
-            with abandonable():
-                loss = take_step(rates)
-            meter.record(state.step, rates, loss)
-    except Interrupted:
-        if state.step > first_step:  # then it came between steps, and the state is whole
-            save_now()
-        raise
-    finally:
-        saver.wait()
+    def abandonable(self) -> AbstractContextManager[None]:
+        """Compiling can outlast a notice, and until it is done there is nothing new to save."""
+        alone = self.state.ranks.size == 1  # several ranks can stop only where they agree to
+        compiling = self.state.compiled and self.state.step == self.first_step
+        return self.attempt.stop.at_once() if alone and compiling else nullcontext()
