@@ -1,28 +1,27 @@
 """Conversations and questions: the public sets, and the user's own files."""
 
-import io
 import json
+import logging
 import re
 import string
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from nanochat.config import user_path
 from nanochat.conversation import Message, checked
+from nanochat.data.readers.parquet import open_parquet
+from nanochat.data.readers.text_file import Notes, open_bytes, open_text
 from nanochat.errors import UserError
 
 SMOLTALK, MMLU = ("HuggingFaceTB/smol-smoltalk", "default"), ("cais/mmlu", "all")
 GSM8K = ("openai/gsm8k", "main")
 MIXTURE = ((SMOLTALK, "train", 1), (MMLU, "auxiliary_train", 3), (GSM8K, "train", 4))  # set, split, times
 MIXTURE_VALIDATION = ((SMOLTALK, "test"), (MMLU, "validation"))
-MAX_LINE_CHARS = 2**24
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 
 Row = dict[str, Any]
+log = logging.getLogger(__name__)
 
 
 def load_set(name: tuple[str, str], split: str, mirror: str | None) -> Any:
@@ -75,24 +74,17 @@ def file_conversations(path: Path) -> Iterator[list[Message]]:
 
 
 def _rows(path: Path) -> Iterator[tuple[str, Any]]:
-    try:
-        with path.open("rb") as file:
-            start = file.read(4)
-            file.seek(0)
-            if start == b"PAR1":
-                rows = (row for batch in pq.ParquetFile(file).iter_batches(256) for row in batch.to_pylist())
-                yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-                return
-            text = io.TextIOWrapper(file, json.detect_encoding(start))
-            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARS), ""), 1):
-                if len(line) == MAX_LINE_CHARS:
-                    raise UserError(
-                        f"{path}, line {number} is over the limit of {MAX_LINE_CHARS:,} characters. Split it."
-                    )
-                if line.strip():
-                    yield f"line {number}", line
-    except (OSError, UnicodeError, pa.ArrowException) as error:
-        raise UserError(f"{path} cannot be read ({error}). Give JSONL in UTF-8, or parquet.") from error
+    with open_bytes(path, str(path)) as file:
+        is_parquet = file.read(4) == b"PAR1"
+    if is_parquet:
+        with open_parquet(path, str(path)) as table:
+            rows = (row for batch in table.iter_batches(256) for row in batch.to_pylist())
+            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+        return
+    with open_text(path, str(path), notes := Notes()) as text:
+        yield from ((f"line {number}", line) for number, line in enumerate(text.lines(), 1) if line.strip())
+    for note in notes.messages():
+        log.warning("%s", note)
 
 
 def _messages(row: Any) -> Any:
