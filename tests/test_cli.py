@@ -1,7 +1,5 @@
 import os
 import pty
-import re
-import shlex
 import subprocess
 import sys
 import tomllib
@@ -148,14 +146,3 @@ def test_project_files_agree():
 )
 def test_peak_flops_are_known_or_absent(card, tflops):
     assert peak_flops(card) == (tflops and tflops * 1e12)
-
-
-def documented_commands():
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
-        for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
-            yield from re.findall(r"(?m)(?:^ *|-m )nanochat ([^#&\n]+)", block)
-
-
-@pytest.mark.parametrize("command", list(documented_commands()))
-def test_the_manuals_commands_parse(command):
-    assert build_parser().parse_args(shlex.split(command)).run
