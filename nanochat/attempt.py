@@ -5,12 +5,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
-from nanochat.config import NEVER
+from nanochat.config import NEVER, Execution
 from nanochat.errors import BudgetReached, Interrupted, RunFailed, StoreUnavailable, UserError
 from nanochat.journal import Event, Journal, format_events, storable
+from nanochat.provenance import code_version, this_process
 from nanochat.run import ATTEMPTS, AttemptLog, History, Run
 from nanochat.stop import Stop
 from nanochat.storage import patiently
@@ -134,3 +135,9 @@ class Attempt(Participant):
                 if not failing:
                     log.warning("The journal cannot reach the store, and is kept until it can: %s", error)
                 failing = True
+
+
+def attempt_info(started: float, execution: Execution, **more: Any) -> dict[str, Any]:
+    """What an attempt declares as it starts."""
+    about = {"started": started, "execution": asdict(execution), "code": code_version(), "process": this_process()}
+    return about | more

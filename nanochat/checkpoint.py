@@ -133,14 +133,17 @@ class Checkpoint:
             raise Damaged(f"{TOKENIZER} is not the tokenizer that the model was trained with")
         return tokenizer
 
-    def model(self) -> GPT:
-        """In float32, on the CPU."""
+    def config(self) -> ModelConfig:
         try:
-            model = GPT(ModelConfig(**self.meta()["model"]))
+            return ModelConfig(**self.meta()["model"])
         except TypeError as error:
             raise UserError(
                 f"{self.uri} was saved by other code ({error}). Check out the code that made it."
             ) from error
+
+    def model(self) -> GPT:
+        """In float32, on the CPU."""
+        model = GPT(self.config())
         self.load_into(MODEL, model.state_dict())
         return model
 

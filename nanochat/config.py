@@ -44,6 +44,11 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
     return field(default=default, metadata={"help": help, **rules})
 
 
+def derived(help: str, default: Any = AUTO, **rules: Any) -> Any:
+    """A setting that also takes `auto`, or -1."""
+    return setting(default, help, also=AUTO, takes_auto=True, **rules)
+
+
 def every(default: int, what: str) -> Any:
     return setting(default, f"steps between {what}, and at the last step; -1 for never", at_least=1, also=NEVER)
 
@@ -85,19 +90,17 @@ class Experiment:
     packing: str = setting(
         "auto", "auto keeps all of your own text, and crops named sets and shards", choices=("auto", "keep", "crop")
     )
-    num_data_shards: int = setting(
-        AUTO,
+    num_data_shards: int = derived(
         "training shards, or 250M characters of other text each; -1 for all files, or what the run needs from the hub",
         at_least=1,
-        also=AUTO,
     )
     eval_tokens: int = setting(80 * 2**19, "most validation tokens in the last val_bpb pass", at_least=1)
     seed: int = setting(0, "seed of the initial weights", at_least=0, at_most=2**63 - 1)
 
-    num_iterations: int = setting(AUTO, "steps; -1 to derive them", at_least=1, also=AUTO)
-    target_flops: float = setting(AUTO, "derive the steps from this many FLOPs; -1 not to", above=0, also=AUTO)
+    num_iterations: int = derived("steps; -1 to derive them", at_least=1)
+    target_flops: float = derived("derive the steps from this many FLOPs; -1 not to", above=0)
     target_param_data_ratio: float = setting(10.5, "tokens per scaling parameter", at_least=0.001, at_most=10**6)
-    total_batch_size: int = setting(AUTO, "tokens in a step; -1 to derive them", at_least=1, also=AUTO)
+    total_batch_size: int = derived("tokens in a step; -1 to derive them", at_least=1)
 
     embedding_lr: float = setting(0.3, "AdamW rate of the embedding", at_least=0)
     unembedding_lr: float = setting(0.008, "AdamW rate of the output head", at_least=0)
@@ -135,14 +138,12 @@ class Execution:
         "auto", "auto is bfloat16 where the hardware has it", choices=("auto", "bfloat16", "float16", "float32")
     )
     compile: bool | None = setting(None, "torch.compile; by default on when the run is long enough to repay it")
-    device_batch_size: int = setting(
-        32, "most rows in one pass, or auto; halved if memory runs out", at_least=1, also=AUTO
-    )
+    device_batch_size: int = derived("most rows in one pass, or auto; halved if memory runs out", 32, at_least=1)
     attention: str = setting("auto", "auto checks and times each kernel", choices=("auto", *ATTENTION_KERNELS))
     fp8: bool | None = setting(False, "FP8 for the large linear maps; auto keeps it only if steps measure faster")
     cuda_graphs: bool = setting(False, "replay each pass as a CUDA graph, for runs bound by kernel launches")
 
-    nproc: int = setting(AUTO, "processes on this machine; auto is one for each GPU", at_least=1, at_most=64, also=AUTO)
+    nproc: int = derived("processes on this machine; auto is one for each GPU", at_least=1, at_most=64)
     nnodes: int = setting(1, "machines, each running this same command", at_least=1)
     node_rank: int = setting(0, "which of them this is, from 0", at_least=0)
     master_addr: str | None = setting(None, "HOST or HOST:PORT of the first machine")
@@ -177,7 +178,7 @@ class Execution:
     max_hours: float | None = setting(None, "save and stop at this wall time, over all attempts", above=0)
     wandb: bool = setting(False, "also log to Weights & Biases")
     report: bool = setting(True, "write report.md when the run finishes")
-    dry_run: bool = setting(False, "end by projecting the full-length run from the steps measured")
+    dry_run: bool = setting(False, "train for 30 steps, or --num-iterations, and project the full run")
 
     def __post_init__(self) -> None:
         check_rules(self)
@@ -195,8 +196,8 @@ class Finetuning:
     data: str = setting("mixture", "conversations as JSONL or parquet, or the mixture of SmolTalk, MMLU and GSM8K")
     chat_sets: str | None = setting(None, "a folder with copies of the public chat sets, in place of the hub")
     epochs: float = setting(1.0, "passes over the conversations", above=0, at_most=1000)
-    num_iterations: int = setting(AUTO, "steps, in place of --epochs", at_least=1, also=AUTO)
-    total_batch_size: int = setting(AUTO, "tokens in a step; -1 for the base run's", at_least=1, also=AUTO)
+    num_iterations: int = derived("steps, in place of --epochs", at_least=1)
+    total_batch_size: int = derived("tokens in a step; -1 for the base run's", at_least=1)
     lr_frac: float = setting(0.8, "share of the base run's rates", at_least=0)
     seed: int = setting(0, "seed of the conversations' order", at_least=0, at_most=2**63 - 1)
 

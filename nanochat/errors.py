@@ -48,6 +48,10 @@ class BudgetReached(Interrupted):
     """A stop that only a higher limit ends."""
 
 
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0][:300]
+
+
 def require_format(found: object, supported: int, what: str) -> None:
     if not isinstance(found, int) or found > supported:
         raise UserError(

@@ -30,6 +30,10 @@ class Plan:
     def tokens(self) -> int:
         return self.num_iterations * self.total_batch_size
 
+    @property
+    def flops(self) -> int:
+        return self.tokens * self.flops_per_token
+
 
 @dataclass(frozen=True)
 class Rates:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+DRY_RUN_STEPS = 30
+
 _D12_ON_A_GPU = {
     "depth": 12,
     "max_seq_len": 2048,
@@ -35,7 +37,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "a100_dryrun": {
         **_D12_ON_A_GPU,
-        "num_iterations": 30,
+        "num_iterations": DRY_RUN_STEPS,
         "num_data_shards": 1,
         "eval_every": 30,
         "eval_tokens": 2**19,

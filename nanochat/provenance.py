@@ -20,6 +20,11 @@ def code_sha256() -> str:
     return digest.hexdigest()
 
 
+def model_code_sha256() -> str:
+    """Weights of the right shapes load into any mathematics, so a checkpoint notes which it was trained with."""
+    return hashlib.sha256((_PACKAGE / "model/gpt.py").read_bytes()).hexdigest()
+
+
 def code_version() -> dict[str, Any]:
     version: dict[str, Any] = {"version": __version__, "sha256": code_sha256()}
     if (_PACKAGE.parent / ".git").exists() and (commit := _git("rev-parse", "HEAD")):

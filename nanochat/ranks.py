@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nanochat.errors import Interrupted, RankLost, RunFailed, UserError
+from nanochat.errors import Interrupted, RankLost, RunFailed, UserError, first_line
 
 STEP_TIMEOUT = timedelta(minutes=10)  # also covers one rank compiling for longer than another
 CONTROL_TIMEOUT = timedelta(minutes=20)  # the others wait here while one saves
@@ -93,7 +93,7 @@ def _talking() -> Iterator[None]:
         raise
     except RuntimeError as error:
         raise RankLost(
-            f"Another of the run's processes has died or cannot be reached ({str(error).splitlines()[0][-160:]}). "
+            f"Another of the run's processes has died or cannot be reached ({first_line(error)}). "
             "Its own error, if any, is above. The same command resumes from the last checkpoint."
         ) from error
 

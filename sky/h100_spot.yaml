@@ -1,4 +1,4 @@
-# The d12 reference model on one spot H100. docs/spot.md explains every line.
+# The d12 reference model on one spot H100. See docs/spot.md.
 #   sky launch sky/h100_spot.yaml        after a preemption, launch again to resume
 #   sky jobs launch sky/h100_spot.yaml   resumes by itself
 name: nanochat-h100

@@ -54,6 +54,7 @@ def test_any_value_is_taken_or_refused_with_a_message(name, value):
         ({"matrix_lr": "nan"}, "finite"),
         ({"window_pattern": "SXL"}, "S and L"),
         ({"total_batch_size": 100}, "--total-batch-size 128"),
+        ({"save_minutes": "auto"}, "--save-minutes"),
         ({"compile": "maybe"}, "use 1 or 0"),
         ({"run_name": "../up"}, "cannot name a run"),
         ({"data": "[red]nowhere"}, "[red]nowhere"),
@@ -86,6 +87,11 @@ def test_a_dry_run_projects_the_full_run(cli):
         assert (
             cli.train(dry_run=1, run_name=None, device_batch_size=rows).json["projection"]["device_batch_size"] == rows
         )
+
+
+def test_a_dry_run_is_short_whatever_the_preset():
+    assert parse("--preset", "h100_d12", "--dry-run")[0].num_iterations == 30
+    assert parse("--dry-run", "--num-iterations", "5")[0].num_iterations == 5
 
 
 def test_a_horizon_that_the_user_gives_replaces_the_presets(cli):

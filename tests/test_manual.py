@@ -1,15 +1,23 @@
 """The commands and links that users read are real."""
 
+import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import yaml
 
-from helpers import ROOT
+from chats import conversations
+from corpora import write
+from helpers import ROOT, flags
 from nanochat.cli.flags import read_settings
 from nanochat.cli.main import COMMANDS, build_parser
 from nanochat.errors import UserError
+from tasks import jsonl
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TASKS = sorted(ROOT.glob("sky/*.yaml"))
@@ -98,3 +106,23 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_recipe_for_a_new_setting_works_and_keeps_older_runs_usable(cli):
+    cli.train()
+    shutil.copytree(ROOT / "nanochat", "edited/nanochat", ignore=shutil.ignore_patterns("__pycache__"))
+    (diff,) = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    for name, kept, added in re.findall(r"(?m)^# ([^,]+).*\n (.*\n)((?:\+.*\n)+)", diff):
+        source = Path("edited", name).read_text()
+        assert source.count(kept) == 1
+        Path("edited", name).write_text(source.replace(kept, kept + re.sub(r"(?m)^\+", "", added)))
+
+    write(Path("chats.jsonl"), jsonl({"messages": each} for each in conversations(30)))
+    tune = {"model": "tiny", "data": "chats.jsonl", "num_iterations": 1, "tracking": 0, "report": 0}
+    commands = [["train", *flags(cli.settings | {"run_name": "new", "mlp_gain": 2})], ["sft", *flags(tune)]]
+    script = f"from nanochat.cli.main import main; assert not any(map(main, {commands}))"
+    environment = os.environ | {"PYTHONPATH": "edited"}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert cli.show("new")["experiment"]["mlp_gain"] == 2
+    assert "model/gpt.py has changed since tiny was trained" in result.stderr

@@ -12,10 +12,6 @@ from nanochat.tokenizer import Tokenizer
 CHARS_PER_TOKEN_AT_MOST = 32  # text longer than this allows is refused without being tokenized
 
 
-class TooLong(ValueError):
-    """The prompt leaves no room in the model's context."""
-
-
 @dataclass
 class Reply:
     """Iterate for its text, a token at a time; a piece may be empty. Work stops when iteration does."""
@@ -70,6 +66,6 @@ class Engine:
 
     def _check_size(self, tokens: int) -> None:
         if tokens >= self.model.config.context:
-            raise TooLong(
+            raise ValueError(
                 f"this overflows the model's context of {self.model.config.context} tokens; shorten it, or start anew"
             )

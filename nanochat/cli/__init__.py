@@ -1,1 +1,1 @@
-"""One file per command; the only place where the parts are wired together."""
+"""The commands, and the wiring that they share: the only place where the parts meet."""

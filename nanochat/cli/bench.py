@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import math
 from dataclasses import asdict
 from typing import Any
 
@@ -10,7 +9,8 @@ from nanochat.cli.flags import add_settings, add_switch, read_settings, whole_nu
 from nanochat.cli.processes import hand_over_if_many
 from nanochat.config import Execution, Experiment, user_path
 from nanochat.errors import UserError
-from nanochat.tracking.console import Terminal, figure
+from nanochat.tracking.console import Terminal
+from nanochat.tracking.figures import figure
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,19 +39,19 @@ def _measure(
     from nanochat.hardware.bench import Bench, matmul_ceiling
     from nanochat.plan import make_plan, model_config
     from nanochat.ranks import joined
-    from nanochat.runtime import choose_runtime
+    from nanochat.train.job import runtime_for
 
     with joined(execution.device) as ranks:
-        plan, runtime = make_plan(experiment), choose_runtime(execution, math.inf, ranks)
+        plan = make_plan(experiment)
+        runtime = runtime_for(experiment, plan, execution, ranks)
         CompileCache(None, runtime, asdict(model_config(experiment))).activate()
         ceiling = sum(ranks.gather(matmul_ceiling(runtime.device, runtime.dtype)))
         bench = Bench(experiment, plan, runtime)
         terminal.say(f"model      depth {experiment.depth}, {plan.total_batch_size:,} tokens a step")
         terminal.on_event({"type": "runtime", **bench.choices})
         result = bench.measure(arguments.steps)
-        ceiling = max(
-            ceiling, sum(ranks.gather(matmul_ceiling(runtime.device, runtime.dtype)))
-        )  # shared machines drift
+        later = sum(ranks.gather(matmul_ceiling(runtime.device, runtime.dtype)))
+        ceiling = max(ceiling, later)  # shared machines drift
         result |= {"matmul_ceiling_flops": ceiling, "ceiling_share": result["flops_per_sec"] / ceiling}
         result |= {"split_s": bench.split(min(arguments.steps, 3)), "runtime": bench.choices}
         if arguments.profile:

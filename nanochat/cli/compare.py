@@ -9,7 +9,8 @@ from nanochat.config import user_path
 from nanochat.errors import UserError
 from nanochat.storage import atomic_path
 from nanochat.tracking.compare import as_csv, compare
-from nanochat.tracking.console import Terminal, dollars, duration, figure
+from nanochat.tracking.console import Terminal
+from nanochat.tracking.figures import dollars, duration, figure
 from nanochat.tracking.index import all_summaries
 
 
@@ -59,9 +60,11 @@ def print_comparison(result: dict[str, Any], terminal: Terminal) -> None:
     def score(value: float | None) -> str:
         return figure(value, ".4f")
 
+    by_code = any("code" in group["settings"] for group in result["groups"])  # a hash tells nobody which is which
     rows = [
         [
             group["label"] + " *" * group["on_frontier"],
+            *(group["runs"][:1] if by_code else []),
             len(group["runs"]),
             *(
                 spread(group[name], show)
@@ -72,7 +75,9 @@ def print_comparison(result: dict[str, Any], terminal: Terminal) -> None:
         ]
         for group in result["groups"]
     ]
-    terminal.table(["group", "seeds", "val_bpb", "CORE", "time", "cost", "change", "verdict"], rows)
+    terminal.table(
+        ["group", *["first run"] * by_code, "seeds", "val_bpb", "CORE", "time", "cost", "change", "verdict"], rows
+    )
     terminal.say("± is a 95% interval over seeds. * marks the frontier: nothing cheaper has a lower mean val_bpb.")
     if any(not group["comparable"] for group in result["groups"]):
         terminal.say("Not comparable: validated on other rows (other text, tokenizer, context or --eval-tokens).")

@@ -7,8 +7,7 @@ from functools import cache
 from typing import Any
 
 from nanochat.cli.flags import add_settings, read_settings
-from nanochat.cli.stores import bucket_opener, open_store
-from nanochat.cloud.identity import known_cloud
+from nanochat.cli.stores import bucket_opener, writable_store
 from nanochat.errors import EXIT_FAILED, Exit
 from nanochat.redact import redact
 from nanochat.tracking.console import Terminal
@@ -40,7 +39,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
         return Finding("ok", source().description)
 
     def store() -> Finding:
-        opened = open_store(execution.store, for_writing=True, cloud=known_cloud(execution.cloud))
+        opened = writable_store(execution)
         return Finding("ok", f"{opened.uri} takes a write and gives it back")
 
     def tracking() -> Finding:

@@ -10,7 +10,8 @@ from nanochat.cli.flags import add_settings, read_settings
 from nanochat.cli.stores import open_store
 from nanochat.config import NEVER, Execution, Experiment
 from nanochat.errors import UserError
-from nanochat.tracking.console import Terminal, dollars, duration
+from nanochat.tracking.console import Terminal
+from nanochat.tracking.figures import dollars, duration
 from nanochat.tracking.index import all_summaries
 
 CORE_TOKENS_PER_EXAMPLE = 5.8e6 / 500  # distinct tokens over the 22 tasks, for each example allowed

@@ -3,13 +3,13 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from nanochat.attempt import Attempt
+from nanochat.attempt import Attempt, attempt_info
 from nanochat.cli.eval import Request, comma_list
 from nanochat.cli.flags import read_fields
 from nanochat.cli.stores import bucket_opener
 from nanochat.cli.subjects import Subject, load_subject
 from nanochat.cli.tracker import Tracker
-from nanochat.config import Execution, Experiment, home
+from nanochat.config import Execution, Experiment
 from nanochat.data.cache import Cache
 from nanochat.data.prepare import prepare_validation
 from nanochat.data.readers.columns import TextColumn
@@ -23,14 +23,12 @@ from nanochat.evals.core.evaluate import evaluate_core
 from nanochat.evals.samples import sample
 from nanochat.model.gpt import GPT
 from nanochat.plan import Plan
-from nanochat.provenance import code_version, this_process
 from nanochat.run import EVALUATIONS, MODELS
 from nanochat.runtime import choose_runtime, configure_torch, is_out_of_memory
 from nanochat.stop import Stop
-from nanochat.storage import LocalStore
 from nanochat.tokenizer import Tokenizer
 from nanochat.tracking.console import Terminal
-from nanochat.tracking.report import store_report
+from nanochat.tracking.report import refresh_report
 
 CPU_BATCH_TOKENS = 4096
 
@@ -68,13 +66,7 @@ def evaluate(request: Request, execution: Execution, stop: Stop, terminal: Termi
             "bold",
         )
         terminal.say("device     {hardware}, {dtype}".format(**runtime.describe()))
-        info = {
-            "request": asdict(request),
-            "execution": asdict(execution),
-            "code": code_version(),
-            "process": this_process(),
-        }
-        attempt = Attempt(subject.run, stop, {"started": started, **info}, EVALUATIONS)
+        attempt = Attempt(subject.run, stop, attempt_info(started, execution, request=asdict(request)), EVALUATIONS)
         attempt.journal.listeners.append(terminal.on_event)
         tracker.follow(subject.run.history, subject.run, adopt_launcher_row=subject.run.area == MODELS)
 
@@ -100,8 +92,7 @@ def evaluate(request: Request, execution: Execution, stop: Stop, terminal: Termi
                     "chat",
                     **evaluate_chat(model, tokenizer, subject.weights_sha256, questions, attempt, terminal.progress),
                 )
-        if (history := attempt.history()).finished and history.attempts[-1].info["execution"]["report"]:
-            store_report(subject.run, history)
+        refresh_report(subject.run, attempt.history())
         return result
     except Exception as error:
         if is_out_of_memory(error):
@@ -142,7 +133,7 @@ def _validation_rows(request: Request, subject: Subject, execution: Execution, t
     else:
         tokens = Plan(**subject.meta["plan"]).tokens if subject.meta else 0
         split = find_source(text, tokens, bucket_opener(execution)).validation
-    cache = Cache(LocalStore(home()), store if store.remote else None)
+    cache = Cache(store)
     rows = prepare_validation(split, subject.tokenizer, context, count, terminal.progress, cache)
     trained_on = subject.meta.get("data", {}).get("val_rows_sha256")
     if not (named or request.eval_tokens) and trained_on not in (None, rows.sha256):

@@ -3,7 +3,6 @@
 import argparse
 import difflib
 import re
-import sys
 from collections.abc import Callable, Collection
 from dataclasses import fields
 from decimal import Decimal, InvalidOperation
@@ -12,7 +11,7 @@ from typing import Any, NoReturn, get_args
 
 from nanochat.config import AUTO, Execution, Experiment, flag
 from nanochat.errors import UserError
-from nanochat.presets import PRESETS
+from nanochat.presets import DRY_RUN_STEPS, PRESETS
 
 _SWITCH_VALUES = {
     "1": True,
@@ -31,7 +30,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        words = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word) for word in _or_argv(args)]
+        words = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word) for word in args]
         parsed, unknown = super().parse_known_args(words, namespace)
         if unknown:
             close = difflib.get_close_matches(unknown[0].partition("=")[0], self._option_string_actions, 1)
@@ -40,10 +39,6 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
-
-
-def _or_argv(args: list[str] | None) -> list[str]:
-    return sys.argv[1:] if args is None else args
 
 
 def switch(text: str) -> bool:
@@ -86,7 +81,7 @@ def add_fields(parser: Any, settings: type, only: Collection[str] | None = None)
             add_switch(parser, flag(spec.name), help, _switch_or_auto if len(kinds) > 1 else switch, argparse.SUPPRESS)
         else:
             convert, name = {int: (whole_number, "N"), float: (float, "X"), str: (str, "TEXT")}[kinds[0]]
-            convert = _or_auto(convert) if spec.metadata.get("also") == AUTO else convert
+            convert = _or_auto(convert) if spec.metadata.get("takes_auto") else convert
             name = "|".join(spec.metadata.get("choices", [name]))
             parser.add_argument(flag(spec.name), type=convert, default=argparse.SUPPRESS, metavar=name, help=help)
 
@@ -107,10 +102,9 @@ def read_fields(settings: Any, values: dict[str, Any]) -> Any:
 
 def read_settings(arguments: argparse.Namespace) -> tuple[Experiment, Execution]:
     values = PRESETS.get(arguments.preset, {}) | vars(arguments)
-    if (
-        ("target_flops" in arguments or "target_param_data_ratio" in arguments)
-        and not values.get("dry_run")
-        and "num_iterations" not in arguments
-    ):
-        values.pop("num_iterations", None)  # the user's horizon, not the preset's
+    if "num_iterations" not in arguments:
+        if values.get("dry_run"):
+            values["num_iterations"] = DRY_RUN_STEPS
+        elif "target_flops" in arguments or "target_param_data_ratio" in arguments:
+            values.pop("num_iterations", None)  # the user's horizon, not the preset's
     return read_fields(Experiment, values), read_fields(Execution, values)

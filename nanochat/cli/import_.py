@@ -4,11 +4,10 @@ import argparse
 from dataclasses import asdict, fields
 from typing import Any
 
-from nanochat.attempt import Attempt
+from nanochat.attempt import Attempt, attempt_info
 from nanochat.cli.stores import add_store, open_store
 from nanochat.config import Execution, Experiment, user_path
 from nanochat.errors import UserError
-from nanochat.provenance import code_version, this_process
 from nanochat.run import Run
 from nanochat.stop import Stop
 from nanochat.storage import json_bytes
@@ -57,13 +56,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
 
     execution = Execution(run_name=run.name, store=run.store.uri, cloud="none", report=False)
     billing = find_billing(execution, "", 0, 1, run.store) | {"since": arguments.started}
-    info = {
-        "started": arguments.started,
-        "execution": asdict(execution),
-        "code": code_version(),
-        "process": this_process(),
-    }
-    attempt = Attempt(run, Stop(), info | {"billing": billing})
+    attempt = Attempt(run, Stop(), attempt_info(arguments.started, execution, billing=billing))
     with attempt.running():
         meta = {"format": checkpoint.FORMAT, "run": run.name, "step": model.step, "model": asdict(config), **described}
         meta |= {"chat": model.stage != "base", "data": {"tokenizer_sha256": model.tokenizer.sha256}}

@@ -3,17 +3,17 @@
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from costs.budget import Budget
-from nanochat.attempt import Attempt, Participant
+from nanochat.attempt import Attempt, Participant, attempt_info
 from nanochat.cli.estimate import estimate_run, print_estimate
 from nanochat.cli.pricing import find_billing
 from nanochat.cli.show import print_summary
-from nanochat.cli.stores import open_store
+from nanochat.cli.stores import open_store, writable_store
 from nanochat.cli.tracker import Tracker
 from nanochat.cli.work import lead_attempt, work
 from nanochat.cloud.identity import known_cloud, skypilot_cluster
@@ -21,7 +21,6 @@ from nanochat.cloud.machine import billed_since
 from nanochat.config import AUTO, Execution, Experiment
 from nanochat.errors import UserError
 from nanochat.journal import Journal
-from nanochat.provenance import code_version, this_process
 from nanochat.ranks import Ranks, joined
 from nanochat.run import History, Run
 from nanochat.stop import Stop
@@ -61,7 +60,7 @@ def _lead(
             tracker = Tracker(execution.tracking, terminal, execution.wandb)
             job = make_job(ranks)
             name = execution.run_name or tracker.launcher_name() or job.derived_name()
-            run = Run(open_store(execution.store, for_writing=True, cloud=known_cloud(execution.cloud)), name)
+            run = Run(writable_store(execution), name)
             job = replace(job, execution=replace(job.execution, run_name=name, store=run.store.uri))
             billing = _billing(job, run.store)
             is_new = run.create(**job.record())
@@ -69,7 +68,7 @@ def _lead(
             check_same_experiment(history, job.experiment, job.plan, job.source.identity)
             if not history.finished:
                 budget = BudgetWatch(Budget(execution.max_dollars, execution.max_hours), history, billing, stop)
-                billing["since"] = billed_since(started)
+                billing["since"] = billed_since(started)  # claims the time since boot, so only once nothing can refuse
 
         if history.finished:
             ranks.from_leader(None)
@@ -78,8 +77,7 @@ def _lead(
         else:
             if run_status(history) == "running":
                 log.warning("Another process seems to be training %s. This one takes over.", name)
-            info = {"started": started, "execution": asdict(job.execution), "billing": billing}
-            info |= {"code": code_version(), "process": this_process(), "cluster": skypilot_cluster()}
+            info = attempt_info(started, job.execution, billing=billing, cluster=skypilot_cluster())
             attempt = Attempt(run, stop, info)
             attempt.journal.listeners.append(budget.on_event)
             history = lead_attempt(attempt, job, is_new, terminal, tracker)

@@ -117,9 +117,9 @@ def _explain(error: BaseException) -> tuple[int, str]:
     return EXIT_FAILED, "".join(traceback.format_exception(error))
 
 
-def run(argv: list[str] | None = None) -> NoReturn:
+def run() -> NoReturn:
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # before torch loads
-    code = main(argv)
+    code = main()
     if code == 0:
         sys.exit(0)
     for stream in (sys.stdout, sys.stderr):

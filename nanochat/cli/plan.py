@@ -17,7 +17,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
     plan = make_plan(experiment)
     shown = ("depth", "max_seq_len", "vocab_size", "window_pattern", "target_param_data_ratio")
     result = {name: getattr(experiment, name) for name in shown} | asdict(plan)
-    result |= {"total_tokens": plan.tokens, "total_flops": float(plan.tokens * plan.flops_per_token)}
+    result |= {"total_tokens": plan.tokens, "total_flops": float(plan.flops)}
     if not arguments.json:
         terminal.fields({key: f"{value:.4g}" if isinstance(value, float) else value for key, value in result.items()})
     return result

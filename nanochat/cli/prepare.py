@@ -4,11 +4,8 @@ import argparse
 from typing import Any
 
 from nanochat.cli.flags import add_settings, read_settings
-from nanochat.cli.stores import bucket_opener, open_store
-from nanochat.cloud.identity import known_cloud
-from nanochat.config import home
+from nanochat.cli.stores import bucket_opener, writable_store
 from nanochat.stop import Stop
-from nanochat.storage import LocalStore
 from nanochat.tracking.console import Terminal
 
 add_arguments = add_settings
@@ -26,8 +23,8 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
         plan = make_plan(experiment)
         source = find_source(experiment, plan.tokens, bucket_opener(execution))
         terminal.say(source.description)
-        store = open_store(execution.store, for_writing=True, cloud=known_cloud(execution.cloud))
-        cache = Cache(LocalStore(home()), store if store.remote else None)
+        store = writable_store(execution)
+        cache = Cache(store)
         result = prepare(source, experiment, plan, terminal.progress, cache).describe()
         if store.remote:
             terminal.say(f"Sharing the tokenizer and rows through {store.uri}.")

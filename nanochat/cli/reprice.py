@@ -9,8 +9,9 @@ from nanochat.config import Execution
 from nanochat.errors import UserError
 from nanochat.run import Run
 from nanochat.tracking.billing import last_heard
-from nanochat.tracking.console import Terminal, dollars
-from nanochat.tracking.report import store_report
+from nanochat.tracking.console import Terminal
+from nanochat.tracking.figures import dollars
+from nanochat.tracking.report import refresh_report
 from nanochat.tracking.summary import run_status, summarize
 
 
@@ -24,10 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
     from nanochat.cli.pricing import aws_spot_price
 
-    given, run = (
-        read_fields(Execution, vars(arguments)).price_per_hour,
-        Run(open_store(arguments.store), arguments.name),
-    )
+    given = read_fields(Execution, vars(arguments)).price_per_hour
+    run = Run(open_store(arguments.store), arguments.name)
     history, prices = run.history(), {}
     if run_status(history) == "running":
         raise UserError(f"{run.name} is still running. Reprice it once it has ended.")
@@ -42,8 +41,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
         raise UserError(f"{run.name} has no such attempt. `nanochat show {run.name}` lists them.")
     run.reprice(prices)
     before, history = summarize(history), run.history()
-    if history.finished and history.attempts[-1].info["execution"]["report"]:
-        store_report(run, history)
+    refresh_report(run, history)
     after = summarize(history)
     terminal.say(
         f"{run.name}: {dollars(before['cost_usd'])} is now {dollars(after['cost_usd'])}. `nanochat sync` tells MLflow."

@@ -4,7 +4,8 @@ import argparse
 from typing import Any
 
 from nanochat.cli.stores import add_store, open_store
-from nanochat.tracking.console import Terminal, dollars, duration, figure
+from nanochat.tracking.console import Terminal
+from nanochat.tracking.figures import dollars, duration, figure
 from nanochat.tracking.index import all_summaries
 
 add_arguments = add_store

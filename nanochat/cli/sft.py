@@ -8,9 +8,8 @@ from nanochat.cli.flags import add_fields, read_fields
 from nanochat.cli.processes import hand_over_if_many
 from nanochat.cli.signals import stoppable
 from nanochat.cli.stores import open_store
-from nanochat.config import Execution, Finetuning, home
+from nanochat.config import Execution, Finetuning
 from nanochat.errors import UserError
-from nanochat.storage import LocalStore
 from nanochat.tracking.console import Terminal
 
 PRETRAINING_ONLY = ("core_metric_every", "core_metric_max_per_task", "eval_bundle", "sample_every", "dry_run")
@@ -46,7 +45,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
                     f"{base_run.name} has not finished. Finish it, or give --model one checkpoint: {base.uri}"
                 )
             store = open_store(execution.store)
-            cache = Cache(LocalStore(home()), store if store.remote else None)
+            cache = Cache(store)
             with terminal.showing_progress():
                 base_id = base_run.history().record["id"] if base_run else ""
                 return make_finetune_job(settings, execution, base, base_id, ranks, cache, terminal.progress)

@@ -5,8 +5,9 @@ from typing import Any
 
 from nanochat.cli.stores import add_store, open_store
 from nanochat.run import Run
-from nanochat.tracking.console import Terminal, dollars, duration, figure
+from nanochat.tracking.console import Terminal
 from nanochat.tracking.core_results import core_headline
+from nanochat.tracking.figures import dollars, duration, figure
 from nanochat.tracking.summary import summarize
 from nanochat.tracking.tables import attempts_table, cost_table
 

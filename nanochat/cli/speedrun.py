@@ -9,7 +9,7 @@ from costs.ledger import dollars as cost_of
 from costs.ledger import total
 from nanochat.cli.flags import add_fields, as_flags, read_fields
 from nanochat.cli.processes import run_child
-from nanochat.cli.stores import open_store
+from nanochat.cli.stores import writable_store
 from nanochat.cli.tracker import Tracker
 from nanochat.config import NEVER, Execution, Experiment, Finetuning, flag, user_path
 from nanochat.errors import BudgetReached, Exit
@@ -19,7 +19,8 @@ from nanochat.run import Run
 from nanochat.stop import Stop
 from nanochat.storage import fingerprint
 from nanochat.tracking.billing import billing_of, last_heard
-from nanochat.tracking.console import Terminal, dollars, duration
+from nanochat.tracking.console import Terminal
+from nanochat.tracking.figures import dollars, duration
 from nanochat.tracking.report import pipeline_report
 from nanochat.tracking.summary import summarize
 
@@ -51,6 +52,46 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
 
 
 def _run_stages(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, Any]:
+    train, sft, evaluation = _settings_by_stage(arguments)
+    execution, name = read_fields(Execution, train), train["run_name"]
+    store = writable_store(execution)
+    base, tuned = Run(store, name), Run(store, f"{name}-sft")
+    if not base.read():  # not on a resume, which the hub being away must not end
+        stop = Stop()
+        with stop.on_signals(), stop.at_once():
+            _fetch_chat_sets(arguments.sft_data, sft.get("chat_sets"))
+
+    def stage(command: str, settings: dict[str, Any]) -> None:
+        terminal.say(f"\nStage: {command}", "bold")
+        if code := run_child([command, *as_flags(settings)], to_stderr=arguments.json):
+            raise Exit(code)
+
+    stage("train", train)
+    spent = summarize(base.history())
+    for limit, used in (("max_dollars", spent["cost_usd"]), ("max_hours", spent["wall_s"] / 3600)):
+        if limit in sft and used is not None:
+            if used >= sft[limit]:
+                raise BudgetReached(f"pretraining used all of {flag(limit)} {sft[limit]:g}")
+            sft[limit] -= used
+    stage("sft", sft)
+    if execution.node_rank:
+        return {}
+    stage("eval", evaluation)
+    if execution.core_metric_every != NEVER and spent["core"] is None:  # its bundle was out of reach then
+        stage("eval", evaluation | {"model": name, "what": "core", "max_per_task": execution.core_metric_max_per_task})
+
+    totals = _write_report(base, tuned)
+    if execution.tracking:
+        run_child(["sync", tuned.name, f"--store={store.uri}"], to_stderr=arguments.json)
+    terminal.say(
+        f"\nDone in {duration(totals['wall_s'] or 0)}, for {dollars(totals['cost_usd'])}. Report: {totals['report']}",
+        "bold",
+    )
+    terminal.say(f"Talk to it: nanochat serve --model {tuned.name} --store {store.uri}")
+    return {"base": name, "model": tuned.name, **totals}
+
+
+def _settings_by_stage(arguments: argparse.Namespace) -> tuple[dict[str, Any], ...]:
     from nanochat.cli import eval as eval_command
     from nanochat.cli import sft as sft_command
     from nanochat.cli.main import build_parser
@@ -78,32 +119,10 @@ def _run_stages(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, 
     read_fields(Finetuning, vars(build_parser().parse_args(["sft", *as_flags(sft)])))
     read_fields(eval_command.Request, vars(build_parser().parse_args(["eval", *as_flags(evaluation)])))
     chat_identity(arguments.sft_data)
-    store = open_store(execution.store, for_writing=True)
-    base, tuned = Run(store, name), Run(store, f"{name}-sft")
-    if not base.read():  # not on a resume, which the hub being away must not end
-        stop = Stop()
-        with stop.on_signals(), stop.at_once():
-            _fetch_chat_sets(arguments.sft_data, sets.get("chat_sets"))
+    return train | {"run_name": name}, sft, evaluation
 
-    def stage(command: str, settings: dict[str, Any]) -> None:
-        terminal.say(f"\nStage: {command}", "bold")
-        if code := run_child([command, *as_flags(settings)], to_stderr=arguments.json):
-            raise Exit(code)
 
-    stage("train", train | {"run_name": name})
-    spent = summarize(base.history())
-    for limit, used in (("max_dollars", spent["cost_usd"]), ("max_hours", spent["wall_s"] / 3600)):
-        if limit in sft and used is not None:
-            if used >= sft[limit]:
-                raise BudgetReached(f"pretraining used all of {flag(limit)} {sft[limit]:g}")
-            sft[limit] -= used
-    stage("sft", sft)
-    if execution.node_rank:
-        return {}
-    stage("eval", evaluation)
-    if execution.core_metric_every != NEVER and spent["core"] is None:  # its bundle was out of reach then
-        stage("eval", evaluation | {"model": name, "what": "core", "max_per_task": execution.core_metric_max_per_task})
-
+def _write_report(base: Run, tuned: Run) -> dict[str, Any]:
     histories = [base.history(), tuned.history()]
     eval_s = sum(last_heard(log) - log.info["started"] for history in histories for log in history.evaluations)
     billing = billing_of(histories[1], histories[1].attempts[-1])
@@ -113,16 +132,9 @@ def _run_stages(arguments: argparse.Namespace, terminal: Terminal) -> dict[str, 
     }
     stages["evaluation"] = {"wall_s": eval_s, "cost_usd": cost_of(eval_s, billing["price_per_hour"])}
     totals = {key: total(each[key] for each in stages.values()) for key in ("wall_s", "cost_usd")}
-    for file, data in pipeline_report(name, stages | {"total": totals}, histories).items():
-        store.write(f"{tuned.folder}/speedrun/{file}", data)
-    report = f"{store.uri}/{tuned.folder}/speedrun/report.md"
-    if execution.tracking:
-        run_child(["sync", tuned.name, f"--store={store.uri}"], to_stderr=arguments.json)
-    terminal.say(
-        f"\nDone in {duration(totals['wall_s'] or 0)}, for {dollars(totals['cost_usd'])}. Report: {report}", "bold"
-    )
-    terminal.say(f"Talk to it: nanochat serve --model {tuned.name} --store {store.uri}")
-    return {"base": name, "model": tuned.name, "stages": stages, **totals, "report": report}
+    for file, data in pipeline_report(base.name, stages | {"total": totals}, histories).items():
+        tuned.store.write(f"{tuned.folder}/speedrun/{file}", data)
+    return {"stages": stages, **totals, "report": f"{tuned.store.uri}/{tuned.folder}/speedrun/report.md"}
 
 
 def _fetch_chat_sets(data: str, mirror: str | None) -> None:

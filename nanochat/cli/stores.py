@@ -38,6 +38,10 @@ def open_store(location: str | None, *, for_writing: bool = False, cloud: str | 
     return store
 
 
+def writable_store(execution: Execution) -> Store:
+    return open_store(execution.store, for_writing=True, cloud=known_cloud(execution.cloud))
+
+
 def _open(location: str, create: bool, cloud: str | None) -> Store:
     if location != OWN_BUCKET and "://" not in location:
         return LocalStore(user_path(location))

@@ -15,6 +15,7 @@ from nanochat.evals.core.scorer import Model
 from nanochat.evals.hugging_face import load_hugging_face
 from nanochat.model.gpt import GPT
 from nanochat.model.kernel_choice import choose_kernel
+from nanochat.provenance import model_code_sha256
 from nanochat.redact import redact
 from nanochat.run import MODELS, Run, run_names
 from nanochat.runtime import Runtime
@@ -58,6 +59,12 @@ def from_newest_whole(name: str, store: str | None, read: Callable[[Checkpoint],
     run, candidates = _locate(name, store)
     for source in candidates:
         try:
+            if source.meta().get("model_code_sha256") not in (None, model_code_sha256()):
+                log.warning(
+                    "model/gpt.py has changed since %s was trained. If its mathematics have, these results are "
+                    "wrong: check out the code that made it.",
+                    name,
+                )
             return run, read(source)
         except Damaged as error:
             if source is candidates[-1]:
@@ -77,18 +84,14 @@ def placed_model(source: Checkpoint, runtime: Runtime) -> GPT:
 def _locate(name: str, store: str | None) -> tuple[Run | None, list[Checkpoint]]:
     """The run, if there is one to write to, and the checkpoints to try."""
     if "/" not in name and name in run_names(open_store(store)):
-        return _newest_of(Run(open_store(store, for_writing=True), name))
+        return _if_writable(*_newest_of(Run(open_store(store), name)))
     if "://" in name or user_path(name).is_dir():
         uri = name.rstrip("/") if "://" in name else str(user_path(name).resolve())
         if inside := re.fullmatch(r"(.+)/runs/([^/]+)(?:/(checkpoints/[^/]+))?", uri):
             run = Run(open_store(inside[1]), inside[2])
             if run.read():
                 candidates = [Checkpoint(run.store, f"{run.folder}/{inside[3]}")] if inside[3] else _newest_of(run)[1]
-                try:
-                    return Run(open_store(inside[1], for_writing=True), run.name), candidates
-                except UserError:
-                    log.warning("The store of %s is read-only, so the results are kept in your own.", run.name)
-                    return None, candidates
+                return _if_writable(run, candidates)
         return None, [Checkpoint(open_store(uri), "")]
     if re.fullmatch("[0-9a-f]{32}", name):
         return _by_mlflow_id(name)
@@ -96,6 +99,15 @@ def _locate(name: str, store: str | None) -> tuple[Run | None, list[Checkpoint]]
         f"--model {name} is not a run in {open_store(store).uri} (`nanochat runs` lists them), an MLflow run id, "
         "a checkpoint's folder or URI, or hf:ID."
     )
+
+
+def _if_writable(run: Run, candidates: list[Checkpoint]) -> tuple[Run | None, list[Checkpoint]]:
+    try:
+        open_store(run.store.uri, for_writing=True)
+    except UserError:
+        log.warning("The store of %s is read-only, so any results are kept in your own.", run.name)
+        return None, candidates
+    return run, candidates
 
 
 def _newest_of(run: Run) -> tuple[Run, list[Checkpoint]]:

@@ -21,7 +21,8 @@ from nanochat.provenance import code_sha256
 from nanochat.run import Run
 from nanochat.storage import Store, fingerprint
 from nanochat.tracking.compare import compare
-from nanochat.tracking.console import Terminal, dollars, duration
+from nanochat.tracking.console import Terminal
+from nanochat.tracking.figures import dollars, duration
 from nanochat.tracking.index import all_summaries
 
 MAX_RUNS = 500

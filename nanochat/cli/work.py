@@ -10,13 +10,13 @@ from nanochat.attempt import Attempt, Participant
 from nanochat.cli.sharing import Sharing
 from nanochat.cli.tracker import Tracker
 from nanochat.compile_cache import CompileCache
-from nanochat.config import NEVER, home
+from nanochat.config import NEVER
 from nanochat.data.cache import Cache
 from nanochat.errors import Interrupted, UserError
 from nanochat.journal import Event, Journal
 from nanochat.plan import model_config
 from nanochat.run import History
-from nanochat.storage import LocalStore, Store
+from nanochat.storage import Store
 from nanochat.tracking.console import Terminal
 from nanochat.tracking.summary import project_full_run
 from nanochat.tracking.tables import price_text
@@ -63,7 +63,7 @@ def work(attempt: Participant, job: Job, store: Store, terminal: Terminal, track
     sharing = Sharing(enabled=ranks.leader)
 
     journal.append("phase", name="data")
-    cache = Cache(LocalStore(home()), shared)
+    cache = Cache(store)
     with ranks.together(patient=True), attempt.stop.at_once():
         data = job.load_data(cache, terminal.progress)
     sharing.start("packed data", cache.share)

@@ -46,9 +46,8 @@ def billed_since(started: float) -> float:
 
 
 def _boot() -> tuple[str, float]:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip(), float(
-        Path("/proc/uptime").read_text().split()[0]
-    )
+    boot_id, uptime = Path("/proc/sys/kernel/random/boot_id").read_text(), Path("/proc/uptime").read_text()
+    return boot_id.strip(), float(uptime.split()[0])
 
 
 def spot_price(ec2: Any, instance_type: str, zone: str, start: float, end: float) -> float | None:

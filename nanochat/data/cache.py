@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from nanochat.config import home
 from nanochat.storage import LocalStore, Store, patiently
 
 MANIFEST = "manifest.json"
@@ -17,8 +18,8 @@ log = logging.getLogger(__name__)
 class Cache:
     """Entries are folders, whole once they hold a manifest."""
 
-    def __init__(self, local: LocalStore, shared: Store | None = None) -> None:
-        self.local, self.shared = local, shared
+    def __init__(self, store: Store | None = None) -> None:
+        self.local, self.shared = LocalStore(home()), store if store and store.remote else None
         self._used: list[str] = []
         self._damaged_in_shared: set[str] = set()
 

@@ -12,7 +12,7 @@ from nanochat.config import user_path
 from nanochat.conversation import Message, checked
 from nanochat.data.readers.parquet import open_parquet
 from nanochat.data.readers.text_file import Notes, open_bytes, open_text
-from nanochat.errors import UserError
+from nanochat.errors import UserError, first_line
 
 SMOLTALK, MMLU = ("HuggingFaceTB/smol-smoltalk", "default"), ("cais/mmlu", "all")
 GSM8K = ("openai/gsm8k", "main")
@@ -38,7 +38,7 @@ def load_set(name: tuple[str, str], split: str, mirror: str | None) -> Any:
         return datasets.Dataset.from_parquet(files) if mirror else datasets.load_dataset(repo, config, split=split)
     except Exception as error:
         raise UserError(
-            f"The {split} split of {repo} cannot be loaded ({str(error).splitlines()[0][:200]}). "
+            f"The {split} split of {repo} cannot be loaded ({first_line(error)}). "
             "Check the network, or give --chat-sets a folder with a copy."
         ) from error
 

@@ -55,7 +55,7 @@ class Corpus:
     def fetch(self, progress: Progress) -> None:
         if not self.summary:
             entry = f"corpora/{self.identity}"
-            self.summary = Cache(LocalStore(home())).get([entry], _verified, entry, lambda _: self._write(progress))
+            self.summary = Cache().get([entry], _verified, entry, lambda _: self._write(progress))
 
     def _write(self, progress: Progress) -> None:
         summary = self._deal(_by_hash if self._holds_out else _none_held_out, progress)

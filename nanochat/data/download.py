@@ -1,6 +1,5 @@
 """Parallel, resumable, verified downloads from the Hugging Face hub."""
 
-import logging
 import os
 import re
 import threading
@@ -18,8 +17,6 @@ WORKERS = 8
 TRIES = 5
 FIRST_PAUSE_S = 1.0
 TIMEOUT_S = 30
-
-log = logging.getLogger(__name__)
 
 
 def download_all(repo: str, paths: Sequence[Path], progress: Progress) -> None:
@@ -42,7 +39,6 @@ def download_all(repo: str, paths: Sequence[Path], progress: Progress) -> None:
                         f"Could not download {path.name} of {repo}: {error}. Check the network and the disk, "
                         "then run the command again to continue; --data builtin needs no network."
                     ) from error
-                log.debug("Trying %s again: %s", path.name, error)
 
     pool = ThreadPoolExecutor(WORKERS)
     try:

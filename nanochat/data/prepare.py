@@ -78,7 +78,7 @@ class Data:
 def prepare(
     source: Source, experiment: Experiment, plan: Plan, progress: Progress = no_progress, cache: Cache | None = None
 ) -> Data:
-    cache, context, how = cache or Cache(LocalStore(home())), experiment.max_seq_len, source.packing(experiment)
+    cache, context, how = cache or Cache(), experiment.max_seq_len, source.packing(experiment)
     with one_process_at_a_time():
         tokenizer, survey = _tokenizer(cache, source, experiment.vocab_size, progress), {}
         if isinstance(source.train, CorpusSplit):

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanochat.errors import UserError
+from nanochat.errors import UserError, first_line
 
 NO_LIMIT = 2**31
 
@@ -99,7 +99,7 @@ def load_hugging_face(
         tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         loaded: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        cause = str(error).splitlines()[0][:300]
+        cause = first_line(error)
         raise UserError(
             f"hf:{name} cannot be loaded: {cause} Check the name and the network, and HF_TOKEN if it is gated."
         ) from error

@@ -12,6 +12,7 @@ import torch
 
 from nanochat.config import Experiment
 from nanochat.data.loader import Loader
+from nanochat.errors import first_line
 from nanochat.model.kernel_choice import load_kernel
 from nanochat.optim import Lap, no_lap
 from nanochat.plan import Plan, rates_at
@@ -106,7 +107,7 @@ class Bench:
             try:
                 outcome = {"tok_per_sec": self.measure(steps)["tok_per_sec"]}
             except Exception as error:  # a finding, which must not cost the others
-                outcome = {"tok_per_sec": None, "problem": (str(error) or repr(error)).splitlines()[0][:200]}
+                outcome = {"tok_per_sec": None, "problem": first_line(error)}
             yield {"attention": name, "fp8": with_fp8, **outcome}
         model.kernel = kernel
         model.use_fp8(fp8)

@@ -11,7 +11,7 @@ import torch
 
 from nanochat.config import Experiment, home
 from nanochat.data.sources import Source
-from nanochat.errors import UserError
+from nanochat.errors import UserError, first_line
 from nanochat.model.kernel_choice import choose_kernel
 from nanochat.plan import Plan, model_config
 from nanochat.runtime import Runtime, compile_obstacle, fp8_obstacle, hardware_name, peak_flops
@@ -32,7 +32,7 @@ def examine(check: Callable[[], Finding], remedy: str) -> Finding:
     except UserError as error:
         return Finding("fail", str(error))  # it names its own remedy
     except Exception as error:
-        return Finding("fail", (str(error) or repr(error)).splitlines()[0][:300], remedy)
+        return Finding("fail", first_line(error), remedy)
 
 
 def device(runtime: Runtime) -> Finding:

@@ -20,6 +20,7 @@ SMEAR_CHANNELS = 24
 VALUE_GATE_CHANNELS = 12
 ROTARY_BASE = 100_000
 QK_SCALE = 1.2
+ZEROS = (0.0, 0.0)  # for a map that writes to the residual stream, so that its branch starts silent
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,9 @@ def rotate(x: Tensor, rotary: Tensor) -> Tensor:
 
 
 class Linear(nn.Module):
-    """No bias. The weight stays in float32 and is cast for each product."""
+    """No bias. The weight is drawn from the range `uniform`, stays in float32, and is cast for each product."""
 
-    def __init__(self, inputs: int, outputs: int, uniform: tuple[float, float] = (0.0, 0.0)) -> None:
+    def __init__(self, inputs: int, outputs: int, uniform: tuple[float, float]) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(outputs, inputs).uniform_(*uniform))
         self.fp8 = False
@@ -104,7 +105,7 @@ class Attention(nn.Module):
         self.q = Linear(C, config.heads * D, (-u, u))
         self.k = Linear(C, config.kv_heads * D, (-u, u))
         self.v = Linear(C, config.kv_heads * D, (-u, u))
-        self.out = Linear(C, C)
+        self.out = Linear(C, C, ZEROS)
         if config.has_value_embedding(layer):
             self.value_gate = Linear(VALUE_GATE_CHANNELS, config.kv_heads, (0, 0.02))
 
@@ -123,7 +124,7 @@ class MLP(nn.Module):
         super().__init__()
         C, u = config.width, math.sqrt(3 / config.width)
         self.up = Linear(C, 4 * C, (-0.4 * u, 0.4 * u))
-        self.down = Linear(4 * C, C)
+        self.down = Linear(4 * C, C, ZEROS)
 
     def forward(self, h: Tensor) -> Tensor:
         return self.down(F.relu(self.up(h)).square())
@@ -165,7 +166,7 @@ class GPT(nn.Module):
         )
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.depth))
         self.backout_lambda = nn.Parameter(torch.tensor(0.2))
-        self.head = Linear(C, V)
+        self.head = Linear(C, V, ZEROS)
         nn.init.normal_(self.head.weight, 0, 0.001)
         self.head_loss = loss.HeadLoss(config.vocab_size)
 
@@ -207,6 +208,8 @@ class GPT(nn.Module):
 
     def summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return self.head_loss.total(hidden.flatten(0, -2), self.head.weight, targets.flatten())
+
+    # The mathematics end here. What follows is how they are run.
 
     @property
     def device(self) -> torch.device:

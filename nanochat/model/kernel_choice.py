@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nanochat.config import ATTENTION_KERNELS
-from nanochat.errors import UserError
+from nanochat.errors import UserError, first_line
 from nanochat.model.attention import Kernel, cudnn, flash_package, sdpa, torch_flash
 from nanochat.model.gpt import ModelConfig
 from nanochat.runtime import synchronize
@@ -97,7 +97,7 @@ def by_layer(general: Kernel, full: Kernel, context: int, q: Tensor, k: Tensor, 
 
 
 def _report(name: str, error: Exception) -> str:
-    problem = (str(error) or repr(error)).splitlines()[0][:200]
+    problem = first_line(error)
     if not isinstance(error, Unavailable):
         log.warning("The attention kernel %s is passed over: %s", name, problem)
     return problem

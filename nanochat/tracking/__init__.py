@@ -1,1 +1,1 @@
-"""Views of the journal. Nothing here can affect training."""
+"""Views of the journal."""

@@ -16,6 +16,8 @@ from rich.text import Text
 from nanochat.journal import Event
 from nanochat.redact import redact
 from nanochat.tracking.core_results import PUBLISHED, core_headline
+from nanochat.tracking.figures import duration, figure
+from nanochat.tracking.tables import chat_table, core_table
 
 PLAIN_LINE_EVERY_S = 10.0
 
@@ -30,26 +32,6 @@ class _Console(Console):
 def plain(text: object) -> Text:
     """Text that is only text: no markup, no terminal escapes, no secrets."""
     return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", redact(str(text))))
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
-
-
-def figure(value: Any, spec: str = "", unknown: str = "-") -> str:
-    return unknown if value is None else format(value, spec)
-
-
-def dollars(value: float | None) -> str:
-    return "unknown" if value is None else f"${value:.2f}" if abs(value) >= 0.1 or not value else f"${value:.4f}"
-
-
-def chat_table(tasks: dict[str, Any]) -> list[list[Any]]:
-    rows = [
-        [label, f"{task['accuracy']:.4f}", f"{task['baseline']:.2f}", task["examples"]] for label, task in tasks.items()
-    ]
-    return [["task", "accuracy", "chance", "examples"], *rows]
 
 
 class Terminal(logging.Handler):
@@ -179,14 +161,9 @@ class Terminal(logging.Handler):
         self.table(["kernel", "layers", "forward and backward"], rows)
 
     def core(self, result: Event) -> None:
-        rows: list[list[object]] = [
-            [label, f"{task['accuracy']:.4f}", f"{task['centered']: .4f}", task["examples"]]
-            for label, task in result["tasks"].items()
-        ]
-        rows += [
-            [name, "", f"{score: .4f}", ""] for name, score in {"CORE, this model": result["core"], **PUBLISHED}.items()
-        ]
-        self.table(["task", "accuracy", "centred", "examples"], [*rows[:-3], [], *rows[-3:]])
+        header, *rows = core_table(result["tasks"])
+        scores = {"CORE, this model": result["core"], **PUBLISHED}
+        self.table(header, [*rows, [], *([name, "", f"{score: .4f}", ""] for name, score in scores.items())])
         self.say(f"CORE {core_headline(result)}", "bold")
 
     def samples(self, samples: list[dict[str, str]]) -> None:

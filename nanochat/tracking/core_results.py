@@ -36,7 +36,7 @@ def core_metrics(event: Event) -> dict[str, float]:
     return metrics
 
 
-def core_table(event: Event) -> dict[str, list[Any]]:
+def core_columns(event: Event) -> dict[str, list[Any]]:
     return {"task": list(event["tasks"])} | {
         name: [task[name] for task in event["tasks"].values()] for name in TABLE_COLUMNS
     }

@@ -16,7 +16,7 @@ from nanochat.run import History, Run
 from nanochat.storage import fingerprint
 from nanochat.tracking.after_launcher import DELETE, have_last_word
 from nanochat.tracking.billing import last_heard
-from nanochat.tracking.core_results import core_metrics, core_results, core_table
+from nanochat.tracking.core_results import core_columns, core_metrics, core_results
 from nanochat.tracking.mlflow_fields import params_of, samples_text, tags_of
 from nanochat.tracking.report import REPORT
 from nanochat.tracking.series import new_points
@@ -110,15 +110,24 @@ class MlflowView:
 
     def sync(self, history: History) -> str:
         """Returns the id of the MLflow run."""
-        from mlflow.entities import Metric, Param, RunTag
+        from mlflow.entities import Param, RunTag
 
         row = self._row(history)
-        row_id, status = row.info.run_id, run_status(history)
+        row_id = row.info.run_id
         tags = [RunTag(key, value) for key, value in tags_of(history).items() if row.data.tags.get(key) != value]
         # `mlflow run` has logged some already, in its own spelling, and a parameter can never change.
         params = [Param(key, value) for key, value in params_of(history).items() if key not in row.data.params]
         if tags or params:
             self.client.log_batch(row_id, params=params, tags=tags, synchronous=True)
+        for part in (self._sync_metrics, self._sync_status, self._sync_samples, self._sync_core, self._sync_chats):
+            part(row, history)
+        base_id = history.record["experiment"].get("base_id")
+        if base_id and "mlflow.parentRunId" not in row.data.tags and (base := self._find(base_id)):
+            self.client.set_tag(row_id, "mlflow.parentRunId", base.info.run_id)
+        return str(row_id)
+
+    def _sync_metrics(self, row: "Row", history: History) -> None:
+        from mlflow.entities import Metric
 
         logged = {metric.key: metric.step for metric in row.data._metric_objs}
         points = new_points(history, logged)
@@ -128,8 +137,10 @@ class MlflowView:
             if not math.isnan(last.value) and not math.isclose(last.value, row.data.metrics["cost_usd"]):
                 points.append(last._replace(time=time.time()))
         if metrics := [Metric(point.name, point.value, int(point.time * 1000), point.step) for point in points]:
-            self.client.log_batch(row_id, metrics=metrics, synchronous=True)
+            self.client.log_batch(row.info.run_id, metrics=metrics, synchronous=True)
 
+    def _sync_status(self, row: "Row", history: History) -> None:
+        row_id, status = row.info.run_id, run_status(history)
         if status == "running" and row.info.status != "RUNNING":
             self.client.update_run(row_id, status="RUNNING")
         elif status != "running" and (logs := history.attempts or history.evaluations):
@@ -137,26 +148,25 @@ class MlflowView:
             if (row.info.status, row.info.end_time) != (STATUSES[status], ended):
                 self.client.set_terminated(row_id, STATUSES[status], ended)
 
-        samples = list(history.results("samples"))
+    def _sync_samples(self, row: "Row", history: History) -> None:
+        row_id, samples = row.info.run_id, list(history.results("samples"))
         if samples and row.data.tags.get("nanochat.samples") != str(len(samples)):
             self.client.log_text(row_id, samples_text(samples), "samples.txt")
             self.client.set_tag(row_id, "nanochat.samples", str(len(samples)))
-        self._sync_core(row, history)
-        chats = list(history.results("chat"))
-        for event in chats[int(row.data.tags.get("nanochat.chats", 0)) :]:
+
+    def _sync_chats(self, row: "Row", history: History) -> None:
+        from mlflow.entities import Metric, RunTag
+
+        done = int(row.data.tags.get("nanochat.chats", 0))
+        for number, event in enumerate(list(history.results("chat"))[done:], done + 1):
             values = {
                 f"chat.{label}.{key}": task[key]
                 for label, task in event["chat_tasks"].items()
                 for key in ("accuracy", "examples")
             }
             metrics = [Metric(name, value, int(event["time"] * 1000), event["step"]) for name, value in values.items()]
-            self.client.log_batch(
-                row_id, metrics, tags=[RunTag("nanochat.chats", str(chats.index(event) + 1))], synchronous=True
-            )
-        base_id = history.record["experiment"].get("base_id")
-        if base_id and "mlflow.parentRunId" not in row.data.tags and (base := self._find(base_id)):
-            self.client.set_tag(row_id, "mlflow.parentRunId", base.info.run_id)
-        return str(row_id)
+            tags = [RunTag("nanochat.chats", str(number))]
+            self.client.log_batch(row.info.run_id, metrics, tags=tags, synchronous=True)
 
     def _sync_core(self, row: "Row", history: History) -> None:
         from mlflow.entities import Metric
@@ -169,7 +179,7 @@ class MlflowView:
                 values = {name: value for name, value in core_metrics(event).items() if leads or name not in present}
                 if metrics := [Metric(name, value, at, step) for name, value in values.items()]:
                     self.client.log_batch(row_id, metrics=metrics, synchronous=True)
-                self.client.log_table(row_id, core_table(event), f"core/step{step}-{key}.json")
+                self.client.log_table(row_id, core_columns(event), f"core/step{step}-{key}.json")
                 logged.append(key)
                 self.client.set_tag(row_id, CORE_TAG, " ".join(logged))
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from nanochat.redact import redact
 from nanochat.run import History, Run
-from nanochat.tracking.console import chat_table, dollars, duration, figure
 from nanochat.tracking.core_results import core_headline
+from nanochat.tracking.figures import dollars, duration, figure
 from nanochat.tracking.series import new_points
 from nanochat.tracking.summary import summarize
-from nanochat.tracking.tables import Table, attempts_table, cost_table
+from nanochat.tracking.tables import Table, attempts_table, chat_table, core_table, cost_table
 
 REPORT = "report"  # a folder in the run's
 
@@ -18,6 +18,12 @@ REPORT = "report"  # a folder in the run's
 def store_report(run: Run, history: History) -> None:
     for name, data in report_files(history).items():
         run.store.write(f"{run.folder}/{REPORT}/{name}", data)
+
+
+def refresh_report(run: Run, history: History) -> None:
+    """After a change to a run that has one."""
+    if history.finished and history.attempts[-1].info["execution"]["report"]:
+        store_report(run, history)
 
 
 def report_files(history: History) -> dict[str, bytes]:
@@ -46,15 +52,7 @@ def report_files(history: History) -> dict[str, bytes]:
     page += ["## Attempts", _table(attempts_table(summary))]
 
     if core := summary["core_result"]:
-        rows = [
-            [label, f"{task['accuracy']:.4f}", f"{task['centered']:.4f}", task["examples"]]
-            for label, task in core["tasks"].items()
-        ]
-        page += [
-            "## CORE",
-            f"{core_headline(core)}, at step {core['step']}",
-            _table([["task", "accuracy", "centred", "examples"], *rows]),
-        ]
+        page += ["## CORE", f"{core_headline(core)}, at step {core['step']}", _table(core_table(core["tasks"]))]
     if summary["chat_tasks"]:
         page += ["## Chat", _table(chat_table(summary["chat_tasks"]))]
     if summary["samples"]:

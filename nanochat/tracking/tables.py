@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from nanochat.tracking.console import dollars, duration, figure
+from nanochat.tracking.figures import dollars, duration, figure
 
 Table = list[list[Any]]
 
@@ -46,3 +46,18 @@ def cost_table(summary: dict[str, Any]) -> Table:
             ["saving", "", "", dollars(ledger["saving_usd"])],
         ]
     return rows
+
+
+def chat_table(tasks: dict[str, Any]) -> Table:
+    rows = [
+        [label, f"{task['accuracy']:.4f}", f"{task['baseline']:.2f}", task["examples"]] for label, task in tasks.items()
+    ]
+    return [["task", "accuracy", "chance", "examples"], *rows]
+
+
+def core_table(tasks: dict[str, Any]) -> Table:
+    rows = [
+        [label, f"{task['accuracy']:.4f}", f"{task['centered']: .4f}", task["examples"]]
+        for label, task in tasks.items()
+    ]
+    return [["task", "accuracy", "centred", "examples"], *rows]

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from nanochat import checkpoint
 from nanochat.checkpoint import Checkpoint, Damaged
@@ -46,7 +46,6 @@ class FinetuneJob(Job):
     data: ChatData
     cache: Cache
     lr_frac: float
-    moments_from_step: int
 
     def derived_name(self) -> str:
         return f"sft-{super().derived_name()}"
@@ -58,9 +57,6 @@ class FinetuneJob(Job):
     def rates_at(self, step: int) -> Rates:
         left = min(2 * (1 - step / self.plan.num_iterations), 1.0)
         return Rates(self.lr_frac * left, 0.85 + 0.10 * min(step / 300, 1.0), 0.0)
-
-    def earlier_steps(self) -> int:
-        return self.moments_from_step
 
     def fill_initial(self, tensors: Tensors) -> None:
         try:
@@ -95,7 +91,7 @@ def make_finetune_job(
     lineage = {"base_run": meta["run"], "base_id": base_id, "base_weights_sha256": files[checkpoint.MODEL]["sha256"]}
     experiment = Finetune(**inherited | lineage | {"lr_frac": settings.lr_frac})
     make_plan(experiment), choose_runtime(execution, 0, ranks)  # their refusals come before any download
-    if asdict(model_config(experiment)) != meta["model"]:
+    if model_config(experiment) != base.config():
         raise UserError(f"{meta['run']} has a shape that the settings cannot express, so it cannot be fine-tuned here.")
 
     context = experiment.max_seq_len
@@ -120,11 +116,11 @@ def make_finetune_job(
         experiment,
         replace(execution, core_metric_every=NEVER, sample_every=NEVER),
         plan,
-        choose_runtime(execution, plan.tokens * plan.flops_per_token, ranks),
+        choose_runtime(execution, plan.flops, ranks),
         source,
         base=base,
         data=data,
         cache=cache,
         lr_frac=settings.lr_frac,
-        moments_from_step=meta.get("earlier_steps", 0) + meta["step"] if checkpoint.OPTIMIZER in files else 0,
+        earlier_steps=meta.get("earlier_steps", 0) + meta["step"] if checkpoint.OPTIMIZER in files else 0,
     )

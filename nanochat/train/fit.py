@@ -8,7 +8,8 @@ from nanochat.data.chat_rows import ChatData
 from nanochat.data.loader import Loader
 from nanochat.data.prepare import Data
 from nanochat.errors import RunFailed, UserError
-from nanochat.progress import Progress, no_progress
+from nanochat.progress import Progress
+from nanochat.provenance import model_code_sha256
 from nanochat.runtime import is_out_of_memory
 from nanochat.train.evaluations import evaluations_of
 from nanochat.train.job import Job
@@ -20,7 +21,7 @@ from nanochat.train.shelf import Shelf
 from nanochat.train.state import TrainState
 
 
-def fit(attempt: Participant, job: Job, data: Data, progress: Progress = no_progress) -> None:
+def fit(attempt: Participant, job: Job, data: Data, progress: Progress) -> None:
     experiment, plan, ranks = job.experiment, job.plan, job.runtime.ranks
     if any(other != data.identity() for other in ranks.gather(data.identity())):
         raise UserError("The nodes have different text under --data. Give them all the same files.")
@@ -55,16 +56,22 @@ def _resumed_state(attempt: Participant, job: Job, data: Data) -> tuple[TrainSta
 
     tensors = state.tensors()
     with ranks.together(), attempt.stop.at_once():
-        if isinstance(attempt, Attempt):
-            meta: dict[str, Any] = {
-                "model": asdict(state.model.config),
-                "experiment": asdict(job.experiment),
-                "plan": asdict(job.plan),
-            }
-            meta |= {"chat": isinstance(data, ChatData), "earlier_steps": job.earlier_steps()}
-            shelf = Shelf(attempt, tensors, data.tokenizer, meta | {"data": data.identity()}, job.execution)
+        if isinstance(attempt, Attempt):  # only the leader reads and writes checkpoints
+            shelf = Shelf(attempt, tensors, data.tokenizer, _checkpoint_meta(job, state, data), job.execution)
             if not (step := shelf.resume(tensors)):
                 job.fill_initial(tensors)
-    state.optimizer.earlier_steps = job.earlier_steps()
+    state.optimizer.earlier_steps = job.earlier_steps
     state.adopt(tensors, step)
     return state, Saver(state, shelf), choices
+
+
+def _checkpoint_meta(job: Job, state: TrainState, data: Data) -> dict[str, Any]:
+    return {
+        "model": asdict(state.model.config),
+        "model_code_sha256": model_code_sha256(),
+        "experiment": asdict(job.experiment),
+        "plan": asdict(job.plan),
+        "data": data.identity(),
+        "chat": isinstance(data, ChatData),
+        "earlier_steps": job.earlier_steps,
+    }

@@ -44,6 +44,7 @@ class Job:
     runtime: Runtime
     source: Described
     core_tasks: Sequence[Task] = ()
+    earlier_steps: int = 0  # that the initial optimizer state has already taken
 
     def record(self) -> dict[str, Any]:
         return {"experiment": asdict(self.experiment), "plan": asdict(self.plan), "source": self.source.identity}
@@ -57,10 +58,6 @@ class Job:
 
     def fill_initial(self, tensors: Tensors) -> None:
         """The state of step 0, where it is not the seed's."""
-
-    def earlier_steps(self) -> int:
-        """Steps that the initial optimizer state has already taken."""
-        return 0
 
     def derived_name(self) -> str:
         """The same settings, text and code give the same name on any machine, so that launching again resumes."""
@@ -92,11 +89,7 @@ def check_same_experiment(history: History, experiment: Experiment, plan: Plan, 
 
 def make_job(experiment: Experiment, execution: Execution, open_bucket: OpenBucket, ranks: Ranks) -> Job:
     plan = make_plan(experiment)
-    runtime = choose_runtime(execution, plan.tokens * plan.flops_per_token, ranks)
-    if execution.dry_run:
-        full = full_plan(experiment)
-        if runtime.device.type == "cuda":  # measure the path that the full run would take
-            runtime = choose_runtime(execution, full.tokens * full.flops_per_token, ranks)
+    runtime = runtime_for(experiment, plan, execution, ranks)
     source = find_source(experiment, plan.tokens, open_bucket)
     if execution.attention != "auto":
         try:
@@ -107,6 +100,15 @@ def make_job(experiment: Experiment, execution: Execution, open_bucket: OpenBuck
             ) from error
     core_tasks = _core_tasks(execution) if ranks.leader else []
     return Job(source.settle(experiment), execution, plan, runtime, source, core_tasks)
+
+
+def runtime_for(experiment: Experiment, plan: Plan, execution: Execution, ranks: Ranks) -> Runtime:
+    runtime = choose_runtime(execution, plan.flops, ranks)
+    if execution.dry_run:
+        full = full_plan(experiment)
+        if runtime.device.type == "cuda":  # measure the path that the full run would take
+            return choose_runtime(execution, full.flops, ranks)
+    return runtime
 
 
 def _core_tasks(execution: Execution) -> list[Task]:

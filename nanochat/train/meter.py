@@ -98,11 +98,8 @@ class Meter:
         tok_per_sec = self._plan.total_batch_size / seconds
         peak = self._choices["peak_flops"]
         mfu = peak and round(tok_per_sec * self._plan.flops_per_token / peak, 4)
-        if mfu is not None and len(self._first_mfus) < STEPS_TO_JUDGE_MFU:
-            self._first_mfus.append(mfu)
-            if len(self._first_mfus) == STEPS_TO_JUDGE_MFU and (usual := statistics.median(self._first_mfus)) < LOW_MFU:
-                cause = likely_cause_of_low_mfu(self._choices, self._plan)
-                log.warning("MFU is only %.0f%%. The likely cause: %s.", 100 * usual, cause)
+        if mfu is not None:
+            self._judge(mfu)
         if step % STEPS_BETWEEN_COLLECTIONS == 0:
             gc.collect(0)  # with the collector off, all that the other threads have left is in the youngest generation
         self._journal.append(
@@ -115,6 +112,13 @@ class Meter:
             mfu=mfu,
             peak_memory_gb=round(peak_memory_bytes(self._device) / 1e9, 3),
         )
+
+    def _judge(self, mfu: float) -> None:
+        if len(self._first_mfus) < STEPS_TO_JUDGE_MFU:
+            self._first_mfus.append(mfu)
+            if len(self._first_mfus) == STEPS_TO_JUDGE_MFU and (usual := statistics.median(self._first_mfus)) < LOW_MFU:
+                cause = likely_cause_of_low_mfu(self._choices, self._plan)
+                log.warning("MFU is only %.0f%%. The likely cause: %s.", 100 * usual, cause)
 
     @contextmanager
     def paused(self, phase: str) -> Iterator[None]:

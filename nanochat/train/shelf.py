@@ -103,7 +103,7 @@ class Shelf:
         # Unlike --save-every, these can wait for a slow store rather than hold up the loop.
         return self._writing is None and (by_clock or self._attempt.stop.save_wanted.is_set())
 
-    def start(self, tensors: Tensors, step: int, patience_s: float = 0) -> None:
+    def start(self, tensors: Tensors, step: int, patience_s: float) -> None:
         self.wait()
         self._attempt.stop.save_wanted.clear()
         snapshots = self._reserved or _snapshots_for(tensors)
