@@ -73,6 +73,7 @@ def test_hidden_and_unrelated_files_are_left_out_and_named(cli, own):
     for hidden in (".DS_Store", "._part0.jsonl", "~$part2.csv", ".git/a.txt", "__MACOSX/part1.json", "_SUCCESS"):
         write(Path("folder", hidden), b"\0\5\x16\7")
     unrelated = {"notes.txt": "To do.", "config.json": '{"rows": 3}', "sizes.csv": "a,b\n1,2", "plot.png": b"\0"}
+    unrelated |= {"labels.json": '["good", "bad"]', "stats.json": '{"text": 4000}'}
     for name, data in (unrelated | {"README.md": "About. " * 9000}).items():
         write(Path("folder", name), data)
     Path("folder/loop").symlink_to(".")
@@ -118,10 +119,22 @@ def test_a_small_corpus_gets_advice_that_works(cli, own):
 
 
 def test_a_column_of_labels_and_a_test_file_are_warned_of(cli, own):
-    assert "If the column is wrong" in cli.prepare(text_column="source", vocab_size=265).err
+    assert cli.prepare(text_column="source").refused("If the column is wrong", "--vocab-size")
     write(Path("set/train.csv"), saved("csv")), write(Path("set/test.csv"), saved("csv", documents(20, 5)))
     assert "test.csv is read as training text" in cli.prepare(data="set").err
     assert "warning" not in cli.prepare(data="set", val_data="set/test.csv").err
+
+
+def test_a_short_run_on_a_book_counts_it_and_cropping_it_is_warned_of(cli):
+    cli.settings["data"] = write(Path("book.txt"), "\n".join(documents(1000, 0)))
+    assert cli.prepare().json["documents"] == 1
+    assert "repeats data" in cli.prepare(packing="crop").err
+
+
+def test_a_store_inside_the_folder_is_not_part_of_the_text(cli):
+    write(Path("notes/a.md"), "\n".join(TEXTS))
+    cli.settings |= {"data": "notes", "store": "notes/out", "report": 1}
+    assert cli.train().json["weights_sha256"] == cli.train().json["weights_sha256"]
 
 
 def test_more_documents_move_none_across_the_split():
@@ -195,7 +208,8 @@ def test_keep_loses_no_token(lengths, row_length, buffer, epochs):
     inputs, targets = tokens[:, :-1], tokens[:, 1:]
     assert sorted(targets[targets > 0]) == list(range(1, epochs * sum(lengths) + 1))
     assert ((inputs == 0) | (targets == 0) | (targets == inputs + 1)).all()
-    assert sum(not part.continues for row in rows for part in row.documents) == epochs * len(lengths)
+    seen = packing.Seen()
+    assert sum(seen.is_new(part) for row in rows for part in row.documents) == epochs * len(lengths)
     epoch_of_rows = [row.documents[0].epoch for row in rows]
     assert epoch_of_rows == sorted(epoch_of_rows)
 
@@ -257,7 +271,7 @@ def test_a_damaged_working_copy_is_made_again(cli, own, home, pattern):
     assert again.json == expected and "damaged" in again.err
 
 
-def test_a_sweep_and_the_doctor_read_the_text_before_anything_is_spent(cli, own):
+def test_a_sweep_reads_the_text_before_anything_is_spent(cli, own):
     own.write_bytes(own.read_bytes() + b"{oops")
     assert cli("sweep", "--preset", "main", "--data", own, "--yes").refused(f"line {len(TEXTS) + 1}")
     assert cli("runs", "--json").json == {"runs": []}

@@ -51,6 +51,11 @@ def chunks_of(size):
         ("a.csv", "id,text\r1,one\r\ufeffid,text\r2,two\r"),
         ("a.csv", "id\ttext\n1\tone\n2\ttwo\n"),
         ("a.csv", "type,text\ntext,one\ntext,two\n"),
+        ("a.csv", "Text\n\nid,text,price ($)\n1,one,3000\n2,two,4000\n"),
+        ("a.csv", "Customer reviews,March export\nid,text\n1,one\n2,two\n"),
+        ("a.csv", "Reviews, March\ntext\none\ntwo\n"),
+        ("a.csv", 'id,text,"Rating\n(1-5)"\n1,one,3\n2,two,4\n'),
+        ("a.csv", '"id","text"\n1,one\n\ufeff"id","text"\n2,two\n'),
         ("a.jsonl.gz", '{"text": "one"}\n{"text": "two"}'),
         ("a.jsonl", gzip.compress(b'{"text": "one"}\n{"text": "two"}')),
     ],
@@ -94,7 +99,10 @@ def test_of_two_columns_that_fit_the_exact_name_picks_one():
         ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3: there are 3 fields, and the header has 2"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c\nd\n', "line 5: there are 1 fields"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', 'line 3: a field starts with "'),
-        ("a.tsv", 'id\ttext\n1\t"Hi," she said\n', 'line 2: a field starts with "'),
+        ("a.csv", "id,text\n1,a\ntext,id\nb,2\n", "line 3: the header comes again"),
+        ("a.csv", "Unnamed: 0,type,body\n0,text,Hello there\n1,image,A cat on a mat\n", "line 1: there is no column"),
+        ("a.csv", 'id,body\n1,"Some\ntext\nhere"\n', "line 1: there is no column"),
+        ("a.jsonl", '{"text": "a"}\n{"doc": {"text": "b c"}}', "line 2: there is no column"),
         ("a.csv", "kind,body\ntext,Hello\ntext,There\n", "line 1: there is no column named 'text'"),
         ("a.txt", "naïve\nplain\n".encode() + "café".encode("cp1252"), "line 3: a byte is not valid UTF-8"),
         ("a.csv", "text\ncafé\n".encode("cp1252") + "naïve".encode(), "line 2: a byte is not valid UTF-8"),
@@ -112,6 +120,13 @@ def test_what_is_broken_or_ambiguous_is_named(name, data, message):
     with pytest.raises(UserError) as refusal:
         read(name, data)
     assert str(refusal.value).startswith(name) and message in str(refusal.value)
+
+
+def test_quotes_in_a_tsv_that_has_no_quoting_are_kept_or_noted():
+    notes = Notes()
+    assert read("a.tsv", 'id\ttext\n1\t"Hi," she said\n2\t"Bye\n', notes=notes) == ['"Hi," she said', '"Bye']
+    assert len(read("b.tsv", 'id\ttext\n1\t"Hi\n2\tIt is 5"\n', notes=notes)) == 1
+    assert [note.rsplit(": ", 1)[1] for note in notes.messages()] == ["a.tsv, from line 2.", "b.tsv, line 2."]
 
 
 def test_windows_1252_is_noted_and_may_spell_utf8_by_chance():

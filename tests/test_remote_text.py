@@ -1,5 +1,6 @@
 """Text in S3, and on a Hugging Face hub that is mocked on loopback."""
 
+import bz2
 import hashlib
 import json
 import os
@@ -30,7 +31,8 @@ def test_an_s3_prefix_glob_or_object_gives_the_rows_of_a_local_file(cli, s3, exp
     for key in ("text/", "text/.hidden.txt", "text/README.md", "text-old/a.txt"):
         put(s3, key, b"Not this.")
     put(s3, "whole/all.jsonl", saved("jsonl")), put(s3, "whole/all.jsonl.old.txt", b"Nor this.")
-    for ending in ("text", "text/", "text/[ab]*", "whole/all.jsonl", "whole/*.jsonl"):
+    put(s3, "whole/old/a.jsonl", b'"Nor this."')
+    for ending in ("text", "text/", "text/**/[ac].*", "whole/all.jsonl", "whole/*.jsonl"):
         assert cli.prepare(data=f"s3://{s3.bucket}/{ending}").json == expected, ending
     assert cli.prepare(data=f"s3://{s3.bucket}/nothing").refused("matches no object")
     assert cli.prepare(data="s3://no-such-bucket/text").refused("cannot be listed", "NoSuchBucket")
@@ -62,6 +64,8 @@ def test_a_data_set_is_streamed_only_as_far_as_the_run_needs(cli, expected, monk
     assert cli.prepare(data="hf:set::test").refused("cannot be read", "train")
     cli.settings |= {"data": "hf:set", "text_column": "story"}
     assert cli.prepare().json == expected | {"empty_documents": 4}
+    write(Path("set/train_2.jsonl.bz2"), bz2.compress(saved("jsonl", TEXTS[:3], "Story")))
+    assert cli.prepare().json["corpus_documents"] == len(TEXTS) + 3
     monkeypatch.setattr(sources, "SHARD_CHARS", 6000)
     assert 100 < cli.prepare().json["corpus_documents"] < 200
 

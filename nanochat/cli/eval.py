@@ -40,6 +40,8 @@ class Request:
         check_rules(self)
         if not self.model:
             raise UserError("Say which model to score: --model NAME (-P model=NAME to mlflow run).")
+        if self.data and self.val_data:
+            raise UserError("--data and --val-data each name the text for val_bpb. Give one of them.")
         if self.what is not None and (not comma_list(self.what) or set(comma_list(self.what)) - set(MEASURES)):
             raise UserError(f"--what is {self.what!r}; it must be any of {','.join(MEASURES)}.")
 

@@ -125,7 +125,7 @@ def _validation_rows(request: Request, subject: Subject, execution: Execution, t
     subject.tokenizer.token_bytes()  # refuses a tokenizer that cannot count bytes, before any download
 
     named = request.data or request.val_data
-    text = replace(trained, text_column=request.text_column or trained.text_column)
+    text = replace(trained, text_column=request.text_column or (None if request.val_data else trained.text_column))
     if named:
         text = replace(text, data=request.data or trained.data, val_data=request.val_data)
     if text.val_data:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from nanochat.config import home
+from nanochat.data.advice import report_reading
 from nanochat.data.cache import MANIFEST, Cache
 from nanochat.data.readers import Text
 from nanochat.data.readers.parquet import GROUP_DOCUMENTS
@@ -56,6 +57,7 @@ class Corpus:
         if not self.summary:
             entry = f"corpora/{self.identity}"
             self.summary = Cache().get([entry], _verified, entry, lambda _: self._write(progress))
+            report_reading(self.name, self.summary)
 
     def _write(self, progress: Progress) -> None:
         summary = self._deal(_by_hash if self._holds_out else _none_held_out, progress)

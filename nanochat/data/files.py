@@ -17,15 +17,19 @@ from nanochat.data.readers import KNOWN_FORMATS, TEXT, format_of, read_documents
 from nanochat.data.readers.columns import NoTextColumn, TextColumn
 from nanochat.data.readers.text_file import Notes
 from nanochat.errors import StoreUnavailable, UserError
+from nanochat.run import ATTEMPTS
 from nanochat.storage import LocalStore, file_sha256, fingerprint, patiently
 
 PATIENCE_S = 60
 DOWNLOADS_AT_ONCE = 8
 REMEMBER_HASH_FROM_BYTES = 2**20
 SIDE_FILE_BYTES = 2**24  # a larger table is never taken for one
+LABEL_CHARS = 16  # a table with no longer text holds labels
 _WILDCARD = re.compile(r"[*?[]")
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|_SUCCESS$)")
-_ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|copying|attribution|citation|changelog|dataset_infos?", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(
+    r"(?i)(readme|licen[cs]e|copying|citation|changelog)(\.(md|txt|rst|cff))?|attribution\.\w+|dataset_infos?\.json"
+)
 
 log = logging.getLogger(__name__)
 
@@ -99,12 +103,12 @@ def list_files(location: str, flag: str, column: TextColumn, open_bucket: OpenBu
         shown = f", only {', '.join(sorted(found)[:3])}" if found else ""
         raise UserError(f"{flag} {location} has no file of a known format{shown}. Use {KNOWN_FORMATS}.")
     if is_folder:
-        about = {file.name for name, file in found.items() if _ABOUT_THE_DATA.fullmatch(name.partition(".")[0])}
+        about = {file.name for name, file in found.items() if _ABOUT_THE_DATA.fullmatch(name)}
         files = _without_side_files([file for file in files if file.name not in about] or files, column)
     taken = {file.name for file in files}
     if left_out := sorted(name for name, file in found.items() if file.name not in taken):
-        expected = all(_ABOUT_THE_DATA.fullmatch(name.partition(".")[0]) for name in left_out)
-        shown = ", ".join(left_out[:5]) + (f" and {len(left_out) - 5:,} more" if len(left_out) > 5 else "")
+        expected = all(_ABOUT_THE_DATA.fullmatch(name) for name in left_out)
+        shown = ", ".join(left_out[:10]) + (f" and {len(left_out) - 10:,} more" if len(left_out) > 10 else "")
         message = "Left out of %s, as not part of the text: %s."
         log.log(logging.INFO if expected else logging.WARNING, message, location, shown)
     return Listing(location, files)
@@ -123,7 +127,7 @@ def fetched(files: Sequence[File]) -> Iterator[File]:
 
 
 def _without_side_files(files: list[File], column: TextColumn) -> list[File]:
-    """Notes beside tables, and small tables that have no text column."""
+    """Notes beside tables, and small tables that have no text."""
     sizes, largest = Counter[str | None](), max(file.size for file in files)
     for file in files:
         sizes[format_of(file.name)] += file.size
@@ -133,24 +137,28 @@ def _without_side_files(files: list[File], column: TextColumn) -> list[File]:
         if (kind := format_of(file.name)) == TEXT:
             return 20 * sizes[TEXT] < sizes.total()
         minor = kind != main_format or 20 * file.size < largest
-        return minor and file.size < SIDE_FILE_BYTES and _lacks_text_column(file, column)
+        return minor and file.size < SIDE_FILE_BYTES and not _has_text(file, column)
 
     return [file for file in files if not is_beside_the_text(file)]
 
 
-def _lacks_text_column(file: File, column: TextColumn) -> bool:
+def _has_text(file: File, column: TextColumn) -> bool:
     file.fetch()
     try:
-        any(read_documents(file.path, file.name, column, Notes()))
+        return any(len(str(text)) > LABEL_CHARS for text in read_documents(file.path, file.name, column, Notes()))
     except NoTextColumn:
-        return True
-    return False
+        return False
+
+
+def files_under(folder: Path) -> dict[str, File]:
+    """All that are not hidden, by their path within it."""
+    return {each.relative_to(folder).as_posix(): _local(each) for each in _walk(folder, set())}
 
 
 def _on_disk(location: str, flag: str) -> tuple[str, dict[str, File], bool]:
     path = user_path(location)
     if location and path.is_dir():
-        return str(path), {each.relative_to(path).as_posix(): _local(each) for each in _walk(path, set())}, True
+        return str(path), files_under(path), True
     if location and path.exists():
         return str(path), {path.name: _local(path)}, False
     pattern = str(Path(glob.escape(str(Path.cwd())), Path(location).expanduser()))
@@ -173,8 +181,13 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     for entry in entries:
         if not entry.is_dir():
             yield from [] if _HIDDEN.search(entry.name) else [entry]
-        elif not _HIDDEN.search(f"{entry.name}/") and entry.resolve() not in seen and entry != home():
+        elif not _HIDDEN.search(f"{entry.name}/") and entry.resolve() not in seen and not _is_our_output(entry):
             yield from _walk(entry, seen)
+
+
+def _is_our_output(folder: Path) -> bool:
+    """Or else a run's own report would change its text."""
+    return folder == home() or folder.name in ("mlruns", "mlartifacts") or (folder / ATTEMPTS / "0001").is_dir()
 
 
 def _local(path: Path) -> File:
@@ -202,6 +215,7 @@ def _in_s3(location: str, flag: str, open_bucket: OpenBucket | None) -> tuple[di
     if prefix in keys:
         keys, inside = [prefix], []
     elif not inside and _WILDCARD.search(prefix):
+        keys = [key for key in keys if "**" in prefix or key.count("/") == prefix.count("/")]
         keys = [key for key in keys if fnmatch.fnmatchcase(key, prefix.replace("**/", "*"))]
     if not keys:
         raise UserError(f"{flag} {location} matches no object. Check the bucket and the prefix.")

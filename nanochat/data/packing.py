@@ -22,7 +22,7 @@ class Document(NamedTuple):
     tokens: np.ndarray  # BOS first; for cropping, it may stop after one row's worth
     length: int  # of the whole document
     epoch: int = 0  # the pass over the text that it came from
-    continues: bool = False  # it is the rest of another
+    number: int | None = None  # shared by the parts of a document that was divided
 
 
 class Row(NamedTuple):
@@ -72,7 +72,8 @@ def pack_keep(groups: Iterator[list[Document]], row_length: int) -> Iterator[Row
 
     If `groups` ends, the last row is filled with BOS, which no score counts.
     """
-    arriving = (part for group in groups for document in group for part in _row_sized(document, row_length))
+    numbered = (each._replace(number=number) for number, each in enumerate(itertools.chain.from_iterable(groups)))
+    arriving = (part for document in numbered for part in _row_sized(document, row_length))
     waiting, upcoming, epoch = Waiting(), next(arriving, None), 0
     while waiting or upcoming:
         placed, room = [], row_length
@@ -97,6 +98,20 @@ def shuffled(rows: Iterator[Row], row_length: int) -> Iterator[Row]:
             yield from (stretch[index] for index in order.permutation(len(stretch)))
 
 
+class Seen:
+    """Tells a document's first part from its others, in a byte for each document."""
+
+    def __init__(self) -> None:
+        self._seen = bytearray()
+
+    def is_new(self, document: Document) -> bool:
+        if (number := document.number) is None:
+            return True
+        self._seen.extend(bytes(max(number + 1 - len(self._seen), 0)))
+        was_seen, self._seen[number] = self._seen[number], True
+        return not was_seen
+
+
 def _row_sized(document: Document, row_length: int) -> Iterator[Document]:
     if document.length <= row_length:
         yield document
@@ -108,7 +123,7 @@ def _row_sized(document: Document, row_length: int) -> Iterator[Document]:
 
 def _continuation(document: Document, start: int, end: int) -> Document:
     tokens = np.concatenate([document.tokens[:1], document.tokens[start:end]])
-    return Document(tokens, len(tokens), document.epoch, continues=True)
+    return document._replace(tokens=tokens, length=len(tokens))
 
 
 def tokenize(

@@ -83,17 +83,17 @@ def prepare(
         tokenizer, survey = _tokenizer(cache, source, experiment.vocab_size, progress), {}
         if isinstance(source.train, CorpusSplit):
             survey = _survey(cache, source.train, tokenizer, progress)
-            advice.report_reading(source.data, survey)
+            advice.report_reading(source.data, survey)  # also where the text itself was not read
             advice.check_size(survey["train_tokens"], context, plan)
     validation = prepare_validation(
         source.validation, tokenizer, context, experiment.eval_tokens // context, progress, cache
     )
     with one_process_at_a_time():
         train = _rows(cache, source.train, tokenizer, context, plan.tokens // context, how, progress)
-    if train.repeated_documents and not survey:
+    if train.repeated_documents and not (survey and how == "keep"):
         log.warning(
             "This run repeats data: %s of its %s documents are from a later pass over the %s there are. "
-            "To avoid that, add data (--num-data-shards) or shorten the run.",
+            "To avoid that, add data (--num-data-shards), use --packing keep, or shorten the run.",
             *(f"{count:,}" for count in (train.repeated_documents, train.documents, train.corpus_documents)),
         )
     return Data(tokenizer, train, validation, packing=how, survey=survey)
@@ -105,10 +105,7 @@ def prepare_validation(
     """Never as `--packing` says, so that runs which differ in that are scored on the same rows."""
     with one_process_at_a_time():
         how = "once" if isinstance(split, CorpusSplit) else "crop"
-        validation = _rows(cache, split, tokenizer, context, count, how, progress, "pack validation")
-    if isinstance(split, CorpusSplit) and split.corpus.summary:
-        advice.report_reading(split.corpus.name, split.corpus.summary)
-    return validation
+        return _rows(cache, split, tokenizer, context, count, how, progress, "pack validation")
 
 
 def check_local_text(source: Source) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from nanochat.data.cache import MANIFEST
-from nanochat.data.packing import Row
+from nanochat.data.packing import Row, Seen
 from nanochat.errors import require_format
 from nanochat.progress import Progress
 from nanochat.storage import atomic_path, file_sha256, json_bytes
@@ -35,7 +35,7 @@ def write_rows(
 ) -> None:
     """`count` rows, or fewer if they run out."""
     dtype = "<u2" if vocab_size <= 2**16 else "<u4"
-    digest, row_length, done = hashlib.sha256(), 0, 0
+    digest, seen, row_length, done = hashlib.sha256(), Seen(), 0, 0
     with (
         atomic_path(folder / TOKENS, durable=False) as tokens_path,
         atomic_path(folder / COUNTS) as counts_path,
@@ -46,7 +46,7 @@ def write_rows(
             data, row_length = tokens.astype(dtype).tobytes(), len(tokens)
             digest.update(data)
             tokens_file.write(data)
-            begun = [document.epoch > 0 for document in documents if not document.continues]
+            begun = [document.epoch > 0 for document in documents if seen.is_new(document)]
             counts = (len(begun), sum(begun), sum(document.length for document in documents))
             counts_file.write(np.array(counts, dtype=_COUNT_TYPE).tobytes())
             if done % 256 == 0 and done < count:

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import PurePosixPath
+from posixpath import commonpath
 from typing import Protocol
 
 from nanochat.config import AUTO, Experiment
@@ -22,7 +23,7 @@ from nanochat.progress import Progress
 from nanochat.storage import fingerprint
 
 BUILTIN = "builtin"
-_MEANT_FOR_VALIDATION = re.compile(r"(val|valid|validation|dev|test|eval)([-_]?\d+(-of-\d+)?)?\..*", re.IGNORECASE)
+_MEANT_FOR_VALIDATION = re.compile(r"(?i)[/._](val|valid|validation|dev|test|eval)([-_]?\d+(-of-\d+)?)?[/.]")
 
 log = logging.getLogger(__name__)
 
@@ -128,11 +129,16 @@ def _of_files(files: list[File], location: str, shards: int, column: TextColumn,
     all_shards = all(map(is_shard, files))
     if all_shards and len(files) > holds_out:
         return _of_shards(files, location, shards, column, holds_out)
-    suspects = [file.name for file in files if _MEANT_FOR_VALIDATION.fullmatch(PurePosixPath(file.name).name)]
-    if suspects and len(suspects) < len(files):
-        log.warning("%s is read as training text. To keep it out, move it or give it as --val-data.", suspects[0])
+    _warn_of_test_files([file.name for file in files])
     source = _of_corpus(_read_from(files, location, shards, column, holds_out), f"{len(files):,} file(s)")
     return replace(source, usual_packing="crop") if all_shards else source
+
+
+def _warn_of_test_files(names: list[str]) -> None:
+    shared_folder = len(commonpath(names))
+    suspects = [name for name in names if _MEANT_FOR_VALIDATION.search(name, shared_folder)]
+    if 0 < len(suspects) < len(names):
+        log.warning("%s is read as training text. To keep it out, move it or give it as --val-data.", suspects[0])
 
 
 def _of_shards(files: list[File], location: str, shards: int, column: TextColumn, holds_out: bool) -> Source:

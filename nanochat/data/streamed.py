@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from nanochat.config import user_path
-from nanochat.data.files import list_files
+from nanochat.data.files import files_under
 from nanochat.data.readers import Text
 from nanochat.data.readers.columns import TextColumn
 from nanochat.errors import UserError
@@ -31,8 +31,8 @@ class Stream:
 
     @property
     def identity(self) -> str:
-        files = [] if self.revision else list_files(self.repo, "--data", self.column, None).files
-        version = self.revision or [file.identity() for file in files]
+        files = {} if self.revision else files_under(user_path(self.repo))
+        version = self.revision or {name: file.identity() for name, file in files.items()}
         return fingerprint(version, self.config, self.split or "train", self.column.given)
 
     def documents(self) -> Generator[Text, None, None]:

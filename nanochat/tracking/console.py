@@ -125,10 +125,9 @@ class Terminal(logging.Handler):
                 self.table(header, rows)
             case "data":
                 if "corpus_documents" in event:
-                    self.say(
-                        f"corpus     {event['corpus_documents']:,} documents; {event['train_bytes'] / 1e6:,.2f} MB "
-                        f"to train on, {event['held_out_bytes'] / 1e6:,.2f} MB held out"
-                    )
+                    held_out = f", {size / 1e6:,.2f} MB held out" if (size := event["held_out_bytes"]) else ""
+                    documents, size = event["corpus_documents"], event["train_bytes"]
+                    self.say(f"corpus     {documents:,} documents; {size / 1e6:,.2f} MB to train on{held_out}")
                 dropped = event["dropped_tokens"] / event["tokens"]
                 self.say(
                     f"packed     {event['packed_tokens']:,} tokens of {event['bytes_per_token']:.2f} bytes, "

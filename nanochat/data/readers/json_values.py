@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nanochat.data.readers import text_file
-from nanochat.data.readers.columns import TextColumn
+from nanochat.data.readers.columns import NoTextColumn, TextColumn
 from nanochat.data.readers.text_file import TextFile
 from nanochat.errors import UserError
 
@@ -21,8 +21,9 @@ def read_json(file: TextFile, column: TextColumn) -> Iterator[str]:
     for record in _records(values, column):
         try:
             text = _text_in(record, column)
-        except ValueError as error:
-            raise file.error(values.line(), f"{error}. Mend or remove that record.") from error
+        except (ValueError, TypeError) as error:
+            refusal = file.error(values.line(), f"{error}. Mend or remove that record.")
+            raise NoTextColumn(*refusal.args) if isinstance(error, TypeError) and not found else refusal from error
         # Some writers leave out a null. But where there is prose, it may be the text under another name.
         if text is None and record and (not lacking or _has_prose(record)):
             lacking = column.missing(f"{file.name}, line {values.line()}", _candidates(record))
@@ -45,7 +46,7 @@ def _text_in(record: Any, column: TextColumn) -> str | None:
     if record is None or record != record:  # pandas writes NaN
         return ""
     if not isinstance(record, str):
-        raise ValueError(f"the text is {_KINDS.get(type(record), 'a number')}, not a string")
+        raise TypeError(f"the text is {_KINDS.get(type(record), 'a number')}, not a string")
     if not record.isascii():
         try:
             record.encode()
@@ -54,8 +55,11 @@ def _text_in(record: Any, column: TextColumn) -> str | None:
     return record
 
 
-def _has_prose(record: tuple[Any, ...]) -> bool:
-    return any(isinstance(value, str) and (" " in value or len(value) > 40) for _, value in record)
+def _has_prose(value: Any, depth: int = 8) -> bool:
+    if isinstance(value, str):
+        return " " in value or len(value) > 40 or not value.isascii()
+    members = [member for _, member in value] if isinstance(value, tuple) else value if isinstance(value, list) else []
+    return depth > 0 and any(_has_prose(member, depth - 1) for member in members)
 
 
 def _candidates(record: tuple[Any, ...]) -> list[str]:

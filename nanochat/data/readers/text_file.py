@@ -98,9 +98,13 @@ class TextFile:
         try:
             text = self._file.readline(size) if one_line else self._file.read(size)
         except UnicodeError as error:
-            raise self.error(self.line, f"what follows is not valid {self._encoding}. Save it as UTF-8.") from error
+            raise self.error(
+                self.line, f"here or further on, it is not valid {self._encoding}. Save it as UTF-8."
+            ) from error
         except (OSError, pa.ArrowException) as error:
-            raise self.error(self.line, f"what follows cannot be read ({error}). Replace or remove it.") from error
+            raise self.error(
+                self.line, f"here or further on, it cannot be read ({error}). Replace or remove it."
+            ) from error
         if (position := text.find("\0")) >= 0:
             raise self.error(
                 self._line_at(text, position),
