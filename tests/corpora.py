@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -68,7 +69,7 @@ FORMS = {
     "another spelling of the column": {"column": " TEXT "},
     "all at once": {"encoding": "cp1252", "newline": "\r\n", "delimiter": ";", "gaps": True, "title": True},
 }
-COMPRESSIONS = {"": bytes, ".gz": in_two_parts(gzip.compress), ".zst": in_two_parts(zstd)}
+COMPRESSIONS = {"": bytes, ".gz": in_two_parts(partial(gzip.compress, mtime=0)), ".zst": in_two_parts(zstd)}
 
 
 def write(path, data):

@@ -275,3 +275,13 @@ def test_a_sweep_reads_the_text_before_anything_is_spent(cli, own):
     own.write_bytes(own.read_bytes() + b"{oops")
     assert cli("sweep", "--preset", "main", "--data", own, "--yes").refused(f"line {len(TEXTS) + 1}")
     assert cli("runs", "--json").json == {"runs": []}
+
+
+@pytest.mark.slow
+def test_a_single_text_file_of_100_mb_trains(cli):
+    with Path("large.txt").open("w") as file:
+        for seed in itertools.takewhile(lambda _: file.tell() < 10**8, itertools.count()):
+            file.write(" ".join(documents(1000, seed)) + "\n")
+    data = cli.train(data="large.txt").json["data"]
+    assert (data["corpus_documents"], data["dropped_tokens"]) == (1, 0)
+    assert data["train_bytes"] + data["held_out_bytes"] == Path("large.txt").stat().st_size - 1

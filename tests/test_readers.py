@@ -57,7 +57,7 @@ def chunks_of(size):
         ("a.csv", 'id,text,"Rating\n(1-5)"\n1,one,3\n2,two,4\n'),
         ("a.csv", '"id","text"\n1,one\n\ufeff"id","text"\n2,two\n'),
         ("a.jsonl.gz", '{"text": "one"}\n{"text": "two"}'),
-        ("a.jsonl", gzip.compress(b'{"text": "one"}\n{"text": "two"}')),
+        ("a.jsonl", gzip.compress(b'{"text": "one"}\n{"text": "two"}', mtime=0)),
     ],
 )
 def test_layouts(name, data):
