@@ -221,6 +221,8 @@ def test_one_epoch_of_a_long_document_trains_on_all_of_it(monkeypatch):
     experiment = Experiment(data=str(write(Path("book.txt"), book)), **shape)
     data = prepare(find_source(experiment, 0), experiment, make_plan(experiment))
     described = data.describe()
+    monkeypatch.setattr("nanochat.data.prepare.SAMPLE_TOKENS", 10_000)
+    assert data.describe()["epochs"] == pytest.approx(described["epochs"], rel=0.03)
     assert 1 < described["epochs"] < 2 and described["corpus_documents"] == 1
 
     first_epoch = data.train.tokens[: int(1500 / described["epochs"]) + 5]

@@ -48,8 +48,7 @@ class Data:
 
     def describe(self) -> dict[str, Any]:
         train, survey = self.train, self.survey
-        sample = train.tokens[:: -(-train.tokens.size // SAMPLE_TOKENS)]
-        sizes = self.tokenizer.token_bytes().astype(np.int32)[sample]
+        sizes = self.tokenizer.token_bytes().astype(np.int32)[train.sample(SAMPLE_TOKENS)]
         epochs = train.documents / train.corpus_documents
         if survey and self.packing == "keep":  # there may be one document, or a few of unlike lengths
             epochs = float(sizes.mean()) * train.tokens.size / survey["train_bytes"]

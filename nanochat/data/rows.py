@@ -17,6 +17,7 @@ from nanochat.storage import atomic_path, file_sha256, json_bytes
 
 FORMAT = 1
 TOKENS, COUNTS = "tokens.bin", "counts.bin"
+_STRETCHES = 256
 _COUNT_TYPE = np.dtype([("documents", "<u4"), ("repeated", "<u4"), ("tokens", "<u8")])
 
 
@@ -28,6 +29,15 @@ class Rows:
     repeated_documents: int
     source_tokens: int  # of those documents, cropped parts included
     corpus_documents: int
+    path: Path
+
+    def sample(self, most_tokens: int) -> np.ndarray:
+        """Evenly spaced stretches, read rather than mapped: each touch of a map brings in many pages."""
+        size, dtype = self.tokens.size, self.tokens.dtype
+        if size <= most_tokens:
+            return np.fromfile(self.path, dtype, size)
+        starts = (index * size // _STRETCHES * dtype.itemsize for index in range(_STRETCHES))
+        return np.concatenate([np.fromfile(self.path, dtype, most_tokens // _STRETCHES, offset=at) for at in starts])
 
 
 def write_rows(
@@ -83,4 +93,4 @@ def open_rows(folder: Path, count: int | None) -> Rows:
 
     counts = np.fromfile(folder / COUNTS, _COUNT_TYPE, len(tokens))
     documents, repeated, source_tokens = (int(counts[name].sum()) for name in ("documents", "repeated", "tokens"))
-    return Rows(tokens, sha256, documents, repeated, source_tokens, manifest["corpus_documents"])
+    return Rows(tokens, sha256, documents, repeated, source_tokens, manifest["corpus_documents"], folder / TOKENS)
