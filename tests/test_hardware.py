@@ -223,7 +223,7 @@ def test_bench_compares_kernels_and_fp8(cli, kernels, fp8_on_cpu, monkeypatch):
 @pytest.mark.slow
 def test_doctor_on_a_healthy_machine(cli, tracking):
     checks = cli("doctor", "--json", *flags(cli.settings | {"tracking": 1})).json["checks"]
-    assert {checks[name]["status"] for name in ("attention", "compiler", "disk", "store", "tracking")} == {"ok"}
+    assert {checks[name]["status"] for name in ("attention", "compiler", "data", "disk", "store", "tracking")} == {"ok"}
 
 
 def test_doctor_gives_each_fault_its_remedy(cli, monkeypatch):
@@ -238,7 +238,17 @@ def test_doctor_gives_each_fault_its_remedy(cli, monkeypatch):
         result = cli("doctor", "--json", *flags(cli.settings | faults))
     checks = json.loads(result.out)["checks"]
     assert result.code == 1 and "secret-word" not in result.out + result.err
-    assert list(checks) == ["device", "driver", "precision", "attention", "compiler", "disk", "store", "tracking"]
+    assert list(checks) == [
+        "device",
+        "driver",
+        "precision",
+        "attention",
+        "compiler",
+        "data",
+        "disk",
+        "store",
+        "tracking",
+    ]
     for name, remedy in {
         "compiler": "g++",
         "disk": "NANOCHAT_HOME",

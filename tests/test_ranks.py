@@ -59,7 +59,7 @@ def test_a_run_moves_from_one_process_to_two_and_back(cli, home):
     with sigterm_after(3):
         cli.train()
     stop_at_seven = (
-        "from nanochat.train import fit as p; import os, signal; real = p.train_step; "
+        "from nanochat.train import loop as p; import os, signal; real = p.train_step; "
         "p.train_step = lambda s, *a: (real(s, *a), s.step == 7 and s.ranks.rank and signal.raise_signal(15))[0]; "
         "from nanochat.cli.main import run; run()"
     )
