@@ -127,7 +127,7 @@ class Terminal(logging.Handler):
                 if "corpus_documents" in event:
                     held_out = f", {size / 1e6:,.2f} MB held out" if (size := event["held_out_bytes"]) else ""
                     documents, size = event["corpus_documents"], event["train_bytes"]
-                    self.say(f"corpus     {documents:,} documents; {size / 1e6:,.2f} MB to train on{held_out}")
+                    self.say(f"corpus     {documents:,} document(s); {size / 1e6:,.2f} MB to train on{held_out}")
                 dropped = event["dropped_tokens"] / event["tokens"]
                 self.say(
                     f"packed     {event['packed_tokens']:,} tokens of {event['bytes_per_token']:.2f} bytes, "
