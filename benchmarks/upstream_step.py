@@ -19,7 +19,7 @@ import torch
 
 from nanochat.cli.flags import parse_settings
 from nanochat.device.runtime import choose_runtime, peak_memory_bytes, synchronize
-from nanochat.model.kernels.attention_choice import load_kernel, obstacle
+from nanochat.model.kernels.choice import load_attention, obstacle
 from nanochat.plan import make_plan, model_config
 
 WARMUP_STEPS, STEPS = 2, 5
@@ -39,7 +39,7 @@ def main() -> None:
     plan, config, runtime = make_plan(experiment), model_config(experiment), choose_runtime(execution, 0)
     device, described = runtime.device, runtime.describe()
     attention = next((name for name in ("fa3", "torch-flash") if not obstacle(name, runtime)), None)
-    kernel = load_kernel(attention or "sdpa", config, device)
+    kernel = load_attention(attention or "sdpa", config, device)
 
     os.environ["NANOCHAT_DTYPE"] = described["dtype"]
     gpt = import_upstream(sys.argv[1])

@@ -13,7 +13,7 @@ from nanochat.errors import UserError
 AUTO = -1  # derive the value
 NEVER = -1  # for an "every"
 MIN_VOCAB_SIZE = 256 + 9  # the bytes and the special tokens
-ATTENTION_KERNELS = ("fa3", "fa2", "torch-flash", "cudnn", "flex", "sdpa")
+ATTENTION_KERNELS = ("fa3", "flex", "cudnn", "fa2", "torch-flash", "sdpa")  # in order of preference
 MEASURES = ("bpb", "core", "sample", "chat")
 
 _LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
@@ -191,11 +191,13 @@ class Execution:
     )
     compile: bool | None = setting(None, "torch.compile; by default on when the run is long enough to repay it")
     device_batch_size: int = derived("most rows in one pass, or auto; halved if memory runs out", 32, at_least=1)
-    attention: str = setting("auto", "auto checks and times each kernel", choices=("auto", *ATTENTION_KERNELS))
+    attention: str = setting(
+        "auto", "auto is the first of these that is right, and faster than sdpa", choices=("auto", *ATTENTION_KERNELS)
+    )
     kernels: bool | None = setting(
         None, "fused kernels; auto keeps those that match the model and are faster, and 1 keeps slower ones too"
     )
-    fp8: bool | None = setting(False, "FP8 for the large linear maps; auto keeps it only if steps measure faster")
+    fp8: bool | None = setting(False, "FP8 for the MLPs and the head; auto keeps it only if steps measure faster")
     cuda_graphs: bool = setting(False, "replay each pass as a CUDA graph, for runs bound by kernel launches")
 
     nproc: int = derived("processes on this machine; auto is one for each GPU", at_least=1, at_most=64)

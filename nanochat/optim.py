@@ -85,19 +85,27 @@ def adamw_update(
     square.copy_(new_square)
 
 
-def ngram_update(table: Tensor, square: Tensor, index: Tensor, grad: Tensor, *, lr: float, correction: float) -> None:
+def sum_by_row(index: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """For N positions that each read a row: where each finds the sum over all that read its row, and those sums.
+
+    torch.unique would wait for the device, and index_add, like any compiled form of this, would add in no fixed order.
+    """
+    slot = torch.searchsorted(index.sort().values, index)
+    return slot, torch.ops.aten.embedding_dense_backward(grad.float(), slot, len(index), -1, False)
+
+
+def ngram_update(
+    table: Tensor, square: Tensor, index: Tensor, slot: Tensor, sums: Tensor, *, lr: Tensor, correction: Tensor
+) -> None:
     """RMSProp with one moment for each row, and no momentum, so that only the rows that were read move.
 
-    The table is (R, columns) and `square` is (R,). Each of N positions has its row in `index`, and its gradient.
+    The table is (R, columns) and `square` is (R,). Positions that read the same row all write the same to it.
     """
-    # Each position gets the sum over all that read its row, so they all write the same. torch.unique would wait for
-    # the device, and index_add would add in no fixed order.
-    slot = torch.searchsorted(index.sort().values, index)
-    grad = torch.ops.aten.embedding_dense_backward(grad.float(), slot, len(index), -1, False).index_select(0, slot)
+    grad = sums.index_select(0, slot)
     square.mul_(NGRAM_BETA)
     new_square = square[index] + (1 - NGRAM_BETA) * grad.square().mean(dim=1)
     square.index_copy_(0, index, new_square)
-    rows = table.index_select(0, index).addcdiv(grad, (new_square[:, None] / correction).sqrt() + 1e-10, value=-lr)
+    rows = table.index_select(0, index) - lr * grad / ((new_square[:, None] / correction).sqrt() + 1e-10)
     table.index_copy_(0, index, rows.to(table.dtype))
 
 
@@ -191,7 +199,7 @@ class Optimizer:
         if self.ngrams:
             self.ngram_square = torch.zeros(self.ngrams.weight.shape[:2], device=model.device)
         self.muon_dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float32
-        self.adamw_update, self.muon_update = adamw_update, muon_update
+        self.adamw_update, self.muon_update, self.ngram_update = adamw_update, muon_update, ngram_update
         rules = adamw_rules(experiment, model.config.width, batch_lr_scale)
         grouped: dict[tuple[Any, ...], dict[str, torch.nn.Parameter]] = defaultdict(dict)
         for name, parameter in model.named_parameters():
@@ -205,6 +213,7 @@ class Optimizer:
     def compile(self) -> None:
         self.adamw_update = torch.compile(adamw_update, dynamic=False, fullgraph=True)
         self.muon_update = torch.compile(muon_update, dynamic=False, fullgraph=True)
+        self.ngram_update = torch.compile(ngram_update, dynamic=False, fullgraph=True)
 
     @torch.no_grad()
     def step(self, step: int, rates: Rates, lap: Lap = no_lap) -> None:
@@ -232,14 +241,11 @@ class Optimizer:
         """Takes this rank's rows and the gradients of what they read. Every rank makes the whole update."""
         assert self.ngrams
         index, grads = self.ngrams.index(self.ranks.join_rows(tokens)), self.ranks.join_rows(grads)
-        settings = {
-            "lr": self.ngram_lr * rates.lr_multiplier,
-            "correction": 1 - NGRAM_BETA ** (self.earlier_steps + step + 1),
-        }
+        correction = 1 - NGRAM_BETA ** (self.earlier_steps + step + 1)
+        settings = _on_device({"lr": self.ngram_lr * rates.lr_multiplier, "correction": correction}, grads.device)
         for number, (table, square) in enumerate(zip(self.ngrams.weight, self.ngram_square, strict=True)):
-            ngram_update(
-                table, square, index[..., number].flatten().contiguous(), grads[:, :, number].flatten(0, 1), **settings
-            )
+            rows = index[..., number].flatten().contiguous()
+            self.ngram_update(table, square, rows, *sum_by_row(rows, grads[:, :, number].flatten(0, 1)), **settings)
 
     def _settings(self, group: Group, step: int, rates: Rates) -> dict[str, float]:
         """The keyword arguments of the group's update."""

@@ -9,7 +9,7 @@ _D12_ON_A_GPU = {
     "max_seq_len": 2048,
     "window_pattern": "SSSL",
     "device": "cuda",
-    "device_batch_size": 32,
+    "device_batch_size": 64,
     "upload_checkpoint": False,
 }
 
@@ -46,6 +46,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "a100_dryrun": {
         **_D12_ON_A_GPU,
+        "device_batch_size": 32,
         "num_iterations": DRY_RUN_STEPS,
         "num_data_shards": 1,
         "eval_every": 30,

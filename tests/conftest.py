@@ -96,6 +96,20 @@ def inline_trials(monkeypatch):
     monkeypatch.setattr(Worker, "call", call)
 
 
+@pytest.fixture
+def untried_kernels(interpreter, monkeypatch):
+    """Every kernel that matches the model passes its trial."""
+    monkeypatch.setattr("nanochat.model.kernels.referee.Referee._result", lambda *arguments: {})
+
+
+@pytest.fixture(autouse=True)
+def compiler_rules():
+    """A compiled run with fused kernels adds its rule for the whole process."""
+    yield
+    if config := sys.modules.get("torch._inductor.config"):
+        config.post_grad_custom_post_pass = None
+
+
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     return write_corpus(tmp_path_factory.mktemp("corpus"))

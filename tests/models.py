@@ -1,10 +1,8 @@
-import importlib
-
 import torch
 
 from nanochat.model.fusable import set_stand_in
 from nanochat.model.gpt import GPT, ModelConfig
-from nanochat.model.kernels.fused_choice import FUSIONS
+from nanochat.model.kernels.choice import FUSIONS, load_fused
 
 
 def lively_model(vocab_size=320):
@@ -17,10 +15,9 @@ def lively_model(vocab_size=320):
 
 
 def fuse_everything(model):
-    """With each kernel's first variant, and no questions asked."""
-    for name, fusion in FUSIONS.items():
-        variant, *_ = importlib.import_module(f"nanochat.model.kernels.{name}").variants(model.device).values()
+    """With no questions asked."""
+    for name, (owner, method) in FUSIONS.items():
         for module in model.modules():
-            if fusion.replaces.startswith(f"{type(module).__name__}."):
-                set_stand_in(module, fusion.method, variant)
+            if type(module).__name__ == owner:
+                set_stand_in(module, method, load_fused(name, False))
     return model

@@ -152,7 +152,15 @@ def configure_torch(runtime: Runtime) -> None:
     if runtime.device.type == "cpu":
         _keep_freed_memory()
     if runtime.compile:
-        torch._dynamo.config.recompile_limit = 64  # one per kind of layer and shape of matrix, not a leak
+        configure_compiler()
+
+
+def configure_compiler() -> None:
+    from torch._functorch.autograd_function import autograd_function_apply
+
+    torch._dynamo.config.recompile_limit = 64  # one for each shape of matrix, not a leak
+    # Or each start would trace a model with an autograd.Function again. Both of its passes are in the cache's key.
+    autograd_function_apply._cacheable = True
 
 
 def _keep_freed_memory() -> None:

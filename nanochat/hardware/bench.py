@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from nanochat.config import Experiment
+from nanochat.config import ATTENTION_KERNELS, Experiment
 from nanochat.data.loader import Loader
 from nanochat.device.runtime import Runtime, fp8_obstacle, peak_memory_bytes, synchronize
 from nanochat.errors import first_line
-from nanochat.model.kernels.attention_choice import ONLY_FOR
+from nanochat.model.kernels.choice import obstacle
 from nanochat.optim import Lap, no_lap
 from nanochat.plan import Plan, rates_at
 from nanochat.train.meter import collector_off
@@ -91,32 +91,24 @@ class Bench:
             profiler.export_chrome_trace(str(path))
 
     def variants(self, steps: int) -> Iterator[dict[str, Any]]:
-        """Whole steps with each other attention kernel that passed, with nothing fused, and with FP8 switched."""
+        """Whole steps with each later attention kernel in the order, with nothing fused, and with FP8 switched."""
         state, runtime = self._state, self._runtime
         chosen, fp8, batch_rows = runtime.ranks.from_leader(state.kernels), state.model.fp8, state.passes.rows
-        assert chosen is not None
-        trials = chosen.attention.trials
-        working = {each["kernel"] for each in trials if each["layers"] == "windowed"} - {
-            each["kernel"] for each in trials if "problem" in each
-        }
-        attentions = [
-            replace(chosen.attention, windowed=name, full=chosen.attention.full if name in ONLY_FOR else name)
-            for name in sorted(working)
-        ]
-        cases = [(replace(chosen, attention=each), fp8) for each in attentions if each != chosen.attention]
-        if (unfused := replace(chosen, stand_ins=chosen.unfused().stand_ins)) != chosen:
-            cases.append((unfused, fp8))
+        later = ATTENTION_KERNELS[ATTENTION_KERNELS.index(chosen.attention) + 1 :]
+        cases = [(replace(chosen, attention=name), fp8) for name in later if not obstacle(name, runtime)]
+        if chosen.unfused() != chosen:
+            cases.append((chosen.unfused(), fp8))
         if not fp8_obstacle(runtime.device, runtime.dtype):
             cases.append((chosen, not fp8))
-        for state.kernels, with_fp8 in cases:
-            used, state.passes.rows = state.use_fp8(with_fp8), batch_rows
+        for case in cases:
+            state.passes.rows, used = batch_rows, case[0].describe() | {"fp8": case[1]}
             try:
+                state.use(*case)
                 outcome = {"tok_per_sec": self.measure(steps)["tok_per_sec"]}
             except Exception as error:  # a finding, which must not cost the others
                 outcome = {"tok_per_sec": None, "problem": first_line(error)}
             yield {key: used.get(key) for key in VARIED} | outcome
-        state.kernels = chosen
-        state.use_fp8(fp8)
+        state.use(chosen, fp8)
 
     def _seconds(self, steps: int, lap: Lap = no_lap) -> list[float]:
         times, state = [], self._state

@@ -21,6 +21,7 @@ from nanochat.device.runtime import (
 from nanochat.errors import UserError, first_line, not_installed
 from nanochat.model.kernels.choice import Kernels
 from nanochat.plan import Plan
+from nanochat.store.records import Trial
 from nanochat.store.storage import free_bytes
 from nanochat.text.tokenizer import require_trainer
 from nanochat.train.footprint import check_memory, checkpoint_bytes, disk_bytes
@@ -86,23 +87,24 @@ def precision(runtime: Runtime) -> Finding:
 
 
 def attention(runtime: Runtime, kernels: Kernels) -> Finding:
-    choice = kernels.attention
-    problems = {trial["kernel"]: trial["problem"] for trial in choice.trials if "problem" in trial}
     if runtime.device.type != "cuda":
-        return Finding("ok", choice.name)
-    detail = "; ".join([choice.name, *(f"not {name}: {problem}" for name, problem in problems.items())])
-    if choice.name.startswith("sdpa"):
+        return Finding("ok", kernels.attention)
+    detail = "; ".join([kernels.attention, *_problems(kernels.describe()["attention_trials"])])
+    if kernels.attention == "sdpa":
         return Finding("warn", detail, "Windowed layers are slow without a flash kernel; use bf16 on Ampere or newer.")
     return Finding("ok", detail)
 
 
 def fused_kernels(runtime: Runtime, kernels: Kernels) -> Finding:
-    used = dict.fromkeys(f"{each['kernel']} ({each['variant']})" for each in kernels.trials if each.get("chosen"))
-    problems = dict.fromkeys(f"not {each['kernel']}: {each['problem']}" for each in kernels.trials if "problem" in each)
-    detail = "; ".join([", ".join(used) or f"none ({runtime.reasons['kernels']})", *problems])
+    used, problems = kernels.describe()["kernels"], _problems(kernels.describe()["kernel_trials"])
+    detail = "; ".join([f"none ({runtime.reasons['kernels']})" if used == "none" else used, *problems])
     if problems:
         return Finding("warn", detail, "Training is right without them, but slower. See docs/kernels.md.")
     return Finding("ok", detail)
+
+
+def _problems(trials: list[Trial]) -> list[str]:
+    return list(dict.fromkeys(f"not {each['kernel']}: {each['problem']}" for each in trials if "problem" in each))
 
 
 def compiler(runtime: Runtime) -> Finding:

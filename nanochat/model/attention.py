@@ -61,6 +61,12 @@ def flex_kernel(length: int, window: int, device: torch.device) -> Kernel:
     return flex
 
 
+def by_window(prepared: dict[int, Kernel], length: int, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """Kernels that are prepared for training at one length and window, and torch's flash kernel for all else."""
+    is_prepared = torch.is_grad_enabled() and q.size(1) == length and min(window, length) in prepared
+    return (prepared[min(window, length)] if is_prepared else torch_flash)(q, k, v, window)
+
+
 def flash_package(flash_attn_func: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     """flash-attn 2 or 3."""
     y = flash_attn_func(q, k, v, causal=True, window_size=(window, 0) if window < q.size(1) - 1 else (-1, -1))

@@ -24,7 +24,7 @@ def _quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (x.float() / scale).clamp(-largest, largest).to(dtype), scale
 
 
-def _product(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype, fast: bool = False) -> Tensor:
+def product(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype, fast: bool = False) -> Tensor:
     """CUDA takes only a row-major left side and a column-major right side."""
     return torch._scaled_mm(a.contiguous(), b.T.contiguous().T, a_scale, b_scale, out_dtype=dtype, use_fast_accum=fast)
 
@@ -34,10 +34,10 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         (x8, x_scale), (w8, w_scale) = _quantize(x, torch.float8_e4m3fn), _quantize(weight, torch.float8_e4m3fn)
         ctx.save_for_backward(x8, x_scale, w8, w_scale)
-        return _product(x8, x_scale, w8.T, w_scale, x.dtype, fast=True)
+        return product(x8, x_scale, w8.T, w_scale, x.dtype, fast=True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         x8, x_scale, w8, w_scale = ctx.saved_tensors
         g8, g_scale = _quantize(grad, torch.float8_e5m2)
-        return _product(g8, g_scale, w8, w_scale, grad.dtype), _product(g8.T, g_scale, x8, x_scale, grad.dtype).float()
+        return product(g8, g_scale, w8, w_scale, grad.dtype), product(g8.T, g_scale, x8, x_scale, grad.dtype).float()

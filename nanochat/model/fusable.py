@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -20,6 +20,21 @@ def fusable(method: Method) -> Method:
         return (method if stand_in is None else stand_in)(module, *args, **kwargs)
 
     return cast(Method, run)
+
+
+def handed_on(x: Tensor) -> Tensor:
+    """x itself, as a result of the compiled code that calls this. A plain `return x` would go round that code."""
+    return _HandedOn.apply(x) if x.requires_grad else x
+
+
+class _HandedOn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 def set_stand_in(module: nn.Module, method: str, stand_in: Callable[..., Any] | None) -> None:

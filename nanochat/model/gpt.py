@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from nanochat.model import fp8, key_offset, loss, sampled_softmax
 from nanochat.model.attention import Kernel, sdpa
 from nanochat.model.cache import KVCache
-from nanochat.model.fusable import fusable
+from nanochat.model.fusable import fusable, handed_on
+from nanochat.model.key_offset import shifted
 from nanochat.model.ngrams import NGrams
 
 SMEAR_CHANNELS = 24
@@ -207,8 +208,8 @@ class GPT(nn.Module):
         rotary = rotary_angles(positions, self.config.head_dim, self.dtype, self.config.key_offset)
         ngrams = self.ngrams(tokens, cache) if self.ngrams else ()
 
-        x0, embeddings = self.smear(self.embedding(tokens).to(self.dtype), cache.last_embedding if cache else None)
-        x = x_mid = x0
+        looked_up = self.embedding(tokens).to(self.dtype)
+        x = x0 = x_mid = self.smear(looked_up, cache.last_embedding if cache else None)
         for layer, block in enumerate(self.blocks):
             value_embedding = None
             if self.config.has_value_embedding(layer):
@@ -218,21 +219,18 @@ class GPT(nn.Module):
             attend = partial(cache.attend, layer, self.kernel) if cache else self.kernel
             if self.config.offsets_keys(layer):  # from modded-nanogpt
                 attend = partial(key_offset.with_offset, attend, cache, f"key {layer}" if cache else "")
-            x = block(x, x0, value_embedding, rotary, attend)
+            x, x0 = self.run_block(block, x, x0, value_embedding, rotary, attend)
             if layer == self.config.depth // 2:
                 x_mid = x
         if cache:
-            cache.finish(embeddings, lengths)
+            cache.finish(rms(looked_up), lengths)
         return self.back_out(x, x_mid)
 
-    def smear(self, looked_up: Tensor, before: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Smear (modded-nanogpt) gives each token a share of the one before it, without spending attention on that.
-
-        It returns the normalised embeddings with that share and without, each (B, T, C).
-        """
+    def smear(self, looked_up: Tensor, before: Tensor | None) -> Tensor:
+        """Smear (modded-nanogpt) gives each token a share of the one before it, without spending attention on that."""
         x = rms(looked_up)
-        previous = torch.cat([torch.zeros_like(x[:, :1]) if before is None else before, x[:, :-1]], dim=1)
-        return x + self.smear_lambda * torch.sigmoid(self.smear_gate(x[..., :SMEAR_CHANNELS])) * previous, x
+        previous = shifted(x, 0 if before is None else before)
+        return x + self.smear_lambda * torch.sigmoid(self.smear_gate(x[..., :SMEAR_CHANNELS].contiguous())) * previous
 
     def back_out(self, x: Tensor, x_mid: Tensor) -> Tensor:
         """Backout (modded-nanogpt) takes the middle layer's features, which only later layers needed, out of x."""
@@ -255,6 +253,10 @@ class GPT(nn.Module):
         return self.cross_entropy(hidden.flatten(0, 1), targets.flatten(), ids).sum()
 
     # The mathematics end here. What follows is how they are run.
+
+    def run_block(self, block: Block, x: Tensor, x0: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+        """x0 comes back unchanged. Its gradient then passes through each block, whose kernels add to it in passing."""
+        return block(x, x0, *others), handed_on(x0)
 
     @torch.no_grad()
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -282,10 +284,11 @@ class GPT(nn.Module):
         return self.requires_grad_(False)
 
     def use_fp8(self, on: bool) -> None:
+        """In the MLPs, and in the head's kernel. Attention's maps are too small to repay their casts."""
         self.fp8 = on
-        for module in self.blocks.modules():
+        for name, module in self.named_modules():
             if isinstance(module, Linear):
-                module.fp8 = on and fp8.suits(module.weight)
+                module.fp8 = on and ".mlp." in name and fp8.suits(module.weight)
 
     def compile_regions(self, **options: Any) -> None:
         """Compile piece by piece, not as one graph.
@@ -293,10 +296,10 @@ class GPT(nn.Module):
         Layers of one kind then share their code, so that depth adds no compile time, and the table lookups
         stay outside: their compiled backward pass adds in no fixed order, which would make resume inexact.
         """
-        for block in self.blocks:
-            block.compile(dynamic=False, **options)
-        for name in ("smear", "back_out", "cross_entropy"):
+        for name in ("smear", "run_block", "back_out", "cross_entropy"):
             setattr(self, name, torch.compile(getattr(self, name), dynamic=False, **options))
+        if self.ngrams:
+            self.ngrams.index = torch.compile(self.ngrams.index, dynamic=False, **options)  # type: ignore[method-assign]
 
 
 def seeded_model(config: ModelConfig, seed: int) -> GPT:

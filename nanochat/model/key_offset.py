@@ -12,10 +12,16 @@ def stop_the_slow_half(speeds: Tensor) -> Tensor:
     return speeds * (torch.arange(len(speeds), device=speeds.device) < len(speeds) // 2)
 
 
+def shifted(x: Tensor, first: Tensor | float) -> Tensor:
+    """x (B, T, ...) one position later. Unlike a concatenation, it compiles into the kernel that reads it."""
+    is_later = torch.arange(x.size(1), device=x.device) > 0
+    return torch.where(is_later.view(-1, *[1] * (x.ndim - 2)), x.roll(1, dims=1), first)
+
+
 def with_offset(
     attend: Kernel, cache: KVCache | None, name: str, q: Tensor, k: Tensor, v: Tensor, window: int
 ) -> Tensor:
-    keys = cache.extend(name, k, k[:, :1]) if cache else torch.cat([k[:, :1], k], dim=1)  # the first keeps its own
+    before = cache.extend(name, k, k[:, :1])[:, :-1] if cache else shifted(k, k)  # the first keeps its own
     pairs = k.size(-1) // 2
     is_still = torch.arange(2 * pairs, device=k.device) % pairs >= pairs // 2
-    return attend(q, torch.where(is_still, keys[:, :-1], k), v, window)
+    return attend(q, torch.where(is_still, before, k), v, window)

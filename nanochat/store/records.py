@@ -91,10 +91,10 @@ class Trial(TypedDict, total=False):
     """One candidate kernel's result: a `problem`, or its figures."""
 
     kernel: str
-    variant: str
     layers: str
     problem: str
     ms: float
+    plain_ms: float
     error: float
     rows: int
     chosen: bool

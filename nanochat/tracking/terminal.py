@@ -178,13 +178,16 @@ class Terminal(logging.Handler):
                 self.samples(event["samples"])
 
     def trials(self, choices: Choices) -> None:
-        def row(kernel: str, variant: str, trial: Trial) -> list[str]:
-            outcome = trial.get("problem") or (f"{trial['ms']:.2f} ms" if "ms" in trial else "right; not timed")
-            return [kernel, variant, trial["layers"], outcome + ", chosen" * trial.get("chosen", False)]
+        def row(trial: Trial) -> list[str]:
+            times = "{ms:.2f} ms against {plain_ms:.2f}".format(**trial) if "ms" in trial else "right; not timed"
+            return [
+                trial["kernel"],
+                trial["layers"],
+                trial.get("problem", times) + ", chosen" * trial.get("chosen", False),
+            ]
 
-        rows = [row("attention", each["kernel"], each) for each in choices["attention_trials"]]
-        rows += [row(each["kernel"], each["variant"], each) for each in choices["kernel_trials"]]
-        self.table(["kernel", "variant", "layers", "forward and backward"], rows)
+        rows = list(map(row, choices["attention_trials"] + choices["kernel_trials"]))
+        self.table(["kernel", "layers", "forward and backward, and the plain code's"], rows)
 
     def core(self, result: Event) -> None:
         header, *rows = core_table(result["tasks"])

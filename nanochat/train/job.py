@@ -16,7 +16,8 @@ from nanochat.device.runtime import Runtime, choose_runtime
 from nanochat.errors import UserError
 from nanochat.evals.core.bundle import BundleUnavailable, load_tasks
 from nanochat.evals.core.tasks import Task
-from nanochat.model.kernels import attention_choice
+from nanochat.model import fp8
+from nanochat.model.kernels import choice
 from nanochat.plan import Plan, Rates, make_plan, rates_at
 from nanochat.store.history import History
 from nanochat.store.provenance import training_sha256
@@ -121,19 +122,22 @@ def make_job(experiment: Experiment, execution: Execution, open_bucket: OpenBuck
     plan = make_plan(experiment)
     runtime = runtime_for(experiment, plan, execution, ranks)
     source = find_source(experiment, plan.tokens, open_bucket)
-    if execution.attention != "auto" and (obstacle := attention_choice.obstacle(execution.attention, runtime)):
+    if execution.attention != "auto" and (obstacle := choice.obstacle(execution.attention, runtime)):
         raise UserError(f"--attention {execution.attention} cannot be used: {obstacle}. Use --attention auto.")
     core_tasks = _core_tasks(execution) if ranks.leader else []
     return Job(source.settle(experiment), execution, plan, runtime, source, core_tasks)
 
 
 def runtime_for(experiment: Experiment, plan: Plan, execution: Execution, ranks: Ranks) -> Runtime:
-    runtime = choose_runtime(execution, plan.flops, ranks)
     check_cuda_graphs(plan, execution)
+    runtime = choose_runtime(execution, plan.flops, ranks)
     if execution.dry_run:
         full = full_plan(experiment, execution)
         if runtime.device.type == "cuda":  # measure the path that the full run would take
-            return choose_runtime(execution, full.flops, ranks)
+            runtime = choose_runtime(execution, full.flops, ranks)
+    if runtime.fp8 is not False and experiment.max_seq_len % fp8.ALIGNMENT:
+        log.warning("FP8 needs a --max-seq-len that is a multiple of %d, so this run does without it.", fp8.ALIGNMENT)
+        return replace(runtime, fp8=False, reasons=runtime.reasons | {"fp8": "the context is not aligned"})
     return runtime
 
 

@@ -29,7 +29,7 @@ def resumed_state(
         raise UserError("The nodes have different text under --data. Give them all the same files.")
     with ranks.together(), stop.interruptible():
         state, choices = new_state(job.experiment, job.plan, job.runtime, kernels)
-    state.passes.after_compile_error = partial(_go_on_unfused, state, choices, context)
+    state.passes.after_compile_error = partial(_go_on_more_simply, state, choices, context)
     settle_fp8(state, choices, job.experiment, job.plan, stop.check)
     context.record("runtime", **choices)
 
@@ -43,13 +43,15 @@ def resumed_state(
     return state, checkpointer, choices
 
 
-def _go_on_unfused(state: TrainState, choices: Choices, context: RankContext, error: Exception) -> bool:
-    """Each kernel passed its trial alone, but a whole block may still not compile."""
-    if state.kernels is None or state.kernels == (unfused := state.kernels.unfused()):
+def _go_on_more_simply(state: TrainState, choices: Choices, context: RankContext, error: Exception) -> bool:
+    """Each kernel passed its trial alone, but the whole model may still not compile."""
+    if not (simpler := state.kernels.simpler()):
         return False
-    log.warning("The model did not compile with the chosen kernels, and goes on without them: %s", first_line(error))
-    state.kernels, choices["reasons"]["kernels"] = unfused, "the model did not compile with them"
-    choices |= unfused.install(state.model)
+    choices |= simpler.install(state.model)
+    message = "The model did not compile with the chosen kernels, and goes on with %s attention and none fused: %s"
+    log.warning(message, simpler.attention, first_line(error))
+    state.kernels = simpler
+    choices["reasons"] |= dict.fromkeys(("attention", "kernels"), "the model did not compile with the first choice")
     context.record("runtime", **choices)
     return True
 

@@ -1,6 +1,5 @@
 """Builds the train state, measuring wherever there is a choice. `train` and `bench` both start here."""
 
-import logging
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -11,10 +10,10 @@ import torch
 from nanochat.config import AUTO, Experiment
 from nanochat.device.compile_cache import CompileCache
 from nanochat.device.runtime import Runtime, configure_torch, synchronize
-from nanochat.model import fp8
 from nanochat.model.attention import sdpa
 from nanochat.model.gpt import ModelConfig, seeded_model
 from nanochat.model.kernels.choice import Kernels, choose_kernels
+from nanochat.model.kernels.referee import Referee
 from nanochat.model.kernels.worker import Worker
 from nanochat.optim import Optimizer
 from nanochat.plan import Plan, model_config, rates_at
@@ -26,8 +25,6 @@ from nanochat.train.step import train_step
 AUTO_BATCH_TOKENS = {"cuda": 2**17, "mps": 2**13, "cpu": 2**12}  # more than this gains no speed
 FP8_MUST_GAIN = 1.02  # its rounding is not worth a gain that may be noise
 FP8_TRIAL_STEPS = 3
-
-log = logging.getLogger(__name__)
 
 
 def rows_per_pass(experiment: Experiment, plan: Plan, runtime: Runtime) -> int:
@@ -42,12 +39,12 @@ def _own_rows(experiment: Experiment, plan: Plan, runtime: Runtime) -> int:
     return len(step_rows[runtime.ranks.share_of(len(step_rows))])
 
 
-def kernels_for(experiment: Experiment, plan: Plan, runtime: Runtime, retry_failures: bool = False) -> Kernels:
+def kernels_for(experiment: Experiment, plan: Plan, runtime: Runtime, again: bool = False) -> Kernels:
     """For a command that has nothing to do meanwhile. `train` has `warmup.py`."""
     config = model_config(experiment)
     CompileCache(None, runtime, asdict(config)).activate()
     with closing(Worker()) as worker:
-        return choose_kernels(config, runtime, rows_per_pass(experiment, plan, runtime), worker, retry_failures)
+        return choose_kernels(Referee(config, runtime, rows_per_pass(experiment, plan, runtime), worker, again))
 
 
 def new_state(
@@ -61,14 +58,13 @@ def new_state(
     if runtime.compile:
         model.compile_regions()
         optimizer.compile()
-    state = TrainState(model, optimizer, Passes(model, rows, runtime.cuda_graphs), runtime.compile, kernels)
+    state = TrainState(model, optimizer, Passes(model, rows, runtime.cuda_graphs), runtime.compile)
 
-    choices, with_fp8 = runtime.describe(), runtime.fp8
-    choices["reasons"]["attention"] = kernels.attention.reason
-    if with_fp8 is not False and experiment.max_seq_len % fp8.ALIGNMENT:
-        log.warning("FP8 needs a --max-seq-len that is a multiple of %d, so this run does without it.", fp8.ALIGNMENT)
-        with_fp8, choices["reasons"]["fp8"] = False, "the context is not aligned"
-    choices |= state.use_fp8(bool(with_fp8)) | {"fp8": with_fp8}
+    choices = runtime.describe()
+    choices["reasons"]["attention"] = (
+        "the first that is right and faster" if runtime.attention == "auto" else "as asked"
+    )
+    choices |= state.use(kernels, bool(runtime.fp8)) | {"fp8": runtime.fp8}
     return state, choices | {"micro_batch_rows": rows, "accumulation": -(-_own_rows(experiment, plan, runtime) // rows)}
 
 
@@ -89,7 +85,7 @@ def settle_fp8(
     for on in (False, True):
         with state.ranks.together():
             check_stop()
-        state.use_fp8(on)
+        state.use(state.kernels, on)
         seconds[on] = state.ranks.from_leader(_seconds_per_step(state, experiment, plan))
     tensors = state.tensors()
     for file, named in tensors.items():
@@ -97,7 +93,7 @@ def settle_fp8(
             tensor.copy_(initial[file][name])
     state.adopt(tensors, 0)
 
-    choices |= state.use_fp8(seconds[False] / seconds[True] >= FP8_MUST_GAIN)
+    choices |= state.use(state.kernels, seconds[False] / seconds[True] >= FP8_MUST_GAIN)
     choices["reasons"]["fp8"] = f"a step took {seconds[True]:.3f} s with it and {seconds[False]:.3f} s without"
 
 
@@ -118,7 +114,8 @@ def _auto_device_batch(config: ModelConfig, plan: Plan, runtime: Runtime) -> int
     tokens = AUTO_BATCH_TOKENS[runtime.device.type]
     if runtime.device.type == "cuda":
         state = 12 * (plan.total_params - plan.ngram_params) + 4 * plan.ngram_params
-        spare = 0.9 * torch.cuda.mem_get_info(runtime.device)[0] - state - 4e9  # the last for logits
-        values_kept_per_token = config.depth * config.width * (20 if runtime.compile else 40)
+        spare = 0.9 * torch.cuda.mem_get_info(runtime.device)[0] - state - 4e9  # the last for evaluation's logits
+        logits = config.vocab_size * (1 if runtime.fp8 is False else 2)
+        values_kept_per_token = config.depth * config.width * (20 if runtime.compile else 40) + logits
         tokens = min(tokens, int(spare / (values_kept_per_token * runtime.dtype.itemsize)))
     return 1 << (max(tokens // config.context, 1).bit_length() - 1)

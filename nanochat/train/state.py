@@ -1,6 +1,6 @@
 """Everything that a step changes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ class TrainState:
     optimizer: Optimizer
     passes: Passes
     compiled: bool = False
-    kernels: Kernels | None = None
+    kernels: Kernels = field(default_factory=Kernels)
     step: int = 0  # steps done
 
     def __post_init__(self) -> None:
@@ -35,11 +35,12 @@ class TrainState:
     def ranks(self) -> Ranks:
         return self.optimizer.ranks
 
-    def use_fp8(self, on: bool) -> Choices:
-        """Switch it, with the kernels that go with it, and describe both."""
-        self.model.use_fp8(on)
+    def use(self, kernels: Kernels, fp8: bool) -> Choices:
+        """Switch to these, and describe them."""
+        self.kernels = kernels
+        self.model.use_fp8(fp8)
         self.passes.forget_graphs()
-        return {"fp8": on} | (self.kernels.install(self.model) if self.kernels else {})
+        return kernels.install(self.model) | {"fp8": fp8}
 
     def tensors(self) -> Tensors:
         """Whole, whatever the number of ranks, all of which must call this together."""

@@ -39,7 +39,7 @@ def check_machine(experiment: Experiment, execution: Execution, terminal: Termin
     @cache
     def kernels() -> Kernels:
         """The very trials of `train`, which then need not repeat them."""
-        return kernels_for(experiment, make_plan(experiment), runtime(), retry_failures=True)
+        return kernels_for(experiment, make_plan(experiment), runtime(), again=True)
 
     @cache
     def source() -> Source:

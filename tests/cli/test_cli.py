@@ -19,7 +19,7 @@ from nanochat.errors import UserError
 from nanochat.presets import PRESETS
 from nanochat.train.job import full_plan
 
-D12 = {"depth": 12, "max_seq_len": 2048, "window_pattern": "SSSL", "device_batch_size": 32, "data": "climbmix"}
+D12 = {"depth": 12, "max_seq_len": 2048, "window_pattern": "SSSL", "data": "climbmix"}
 
 
 def parse(*words):

@@ -36,16 +36,20 @@ def parts_of(step, settings, upstream, out):
         ]
     if step == 2:  # Which candidates win?
         return [
-            Part("kernels", 0, ["benchmarks/kernels.py", *settings]),
+            Part("kernels", 0, ["-m", "nanochat", "bench", "--steps", "3", *settings]),
             Part("decoding", 50, ["benchmarks/decoding.py", *settings]),
             Part("other paths", 170, [*PYTEST, "-k", "not test_d12"]),
         ]
     return [  # How fast is it?
         Part("bench", 0, [*bench, "--profile", str(out / "trace.json.gz")]),
-        *([Part("upstream", 170, ["benchmarks/upstream_step.py", upstream, *settings])] if upstream else []),
+        *(
+            [Part("upstream", 170, ["benchmarks/upstream_step.py", upstream, "--device-batch-size", "32", *settings])]
+            if upstream
+            else []
+        ),
         Part(FAST, 120, [*bench, "--recipe", "fast"]),
-        Part("bench, device batch 64", 0, [*bench, "--device-batch-size", "64"]),
-        Part("bench, nothing fused", 0, [*bench, "--kernels", "0"]),
+        Part("bench, FP8", 0, [*bench, "--fp8", "1"]),
+        Part("bench, device batch 32", 0, [*bench, "--device-batch-size", "32"]),
     ]
 
 

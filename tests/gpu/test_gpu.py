@@ -93,6 +93,7 @@ def test_d12_trains_on_real_text_through_a_signal_and_a_resume(tmp_path):
         pytest.param({"attention": "torch-flash"}, marks=needs_cuda),
         pytest.param({"cuda_graphs": True}, marks=needs_cuda),
         pytest.param({"fp8": True}, marks=needs_cuda),
+        pytest.param({"fp8": True, "kernels": True}, marks=needs_cuda),
         pytest.param({"kernels": True, "cuda_graphs": True}, marks=needs_cuda),
         pytest.param({"compile": True, "kernels": False, "cuda_graphs": True}, marks=needs_cuda),
     ],

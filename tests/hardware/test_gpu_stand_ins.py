@@ -14,7 +14,7 @@ from nanochat.device import runtime
 from nanochat.device.runtime import choose_runtime
 from nanochat.model import gpt
 from nanochat.model.attention import sdpa
-from nanochat.model.kernels import embedding, fused_choice, mlp, qkv, referee
+from nanochat.model.kernels import choice, embedding, mlp, qkv
 from nanochat.plan import make_plan
 from nanochat.train.setup import new_state
 from second_device import DEVICE, SecondDevice
@@ -23,15 +23,10 @@ from tasks import write_bundle
 SMALL = Experiment(depth=3, aspect_ratio=16, head_dim=16, max_seq_len=40, vocab_size=300, total_batch_size=80)
 
 
-@pytest.fixture
-def untried_kernels(interpreter, monkeypatch):
-    monkeypatch.setattr(referee.Referee, "result", lambda *arguments, **options: {})
-
-
 def small_state(dtype):
     execution = Execution(device="cpu", dtype=dtype, device_batch_size=1)
     state, choices = new_state(SMALL, make_plan(SMALL), choose_runtime(execution, 0))
-    assert choices["kernels"] == ", ".join(fused_choice.FUSIONS)
+    assert choices["kernels"] == ", ".join(choice.FUSIONS)
     return state
 
 
@@ -51,7 +46,7 @@ def scaled_backward(function, index):
 
 PLANTED = {
     "blocks.0.mlp.up.weight": scaled_backward(mlp._MLP, 1),
-    "blocks.2.attention.value_gate.weight": scaled_backward(qkv._Unpack, 2),
+    "blocks.2.attention.value_gate.weight": scaled_backward(qkv._QKV, 3),
     "embedding.weight": (embedding, "add_rows", lambda table, tokens, rows: table.index_copy_(0, tokens, rows)),
 }
 
@@ -135,5 +130,5 @@ def test_the_fused_kernels_pass_their_trials_and_the_gradient_check_under_induct
     torch.compiler.reset()
     execution = Execution(device="cpu", dtype="bfloat16", device_batch_size=1, compile=True)
     state, choices = new_state(SMALL, make_plan(SMALL), choose_runtime(execution, 0))
-    assert choices["kernels"] == ", ".join(fused_choice.FUSIONS)
+    assert choices["kernels"] == ", ".join(choice.FUSIONS)
     assert_right_gradients(state, 2)

@@ -1,7 +1,8 @@
 """Kernel choice, precision, memory, `doctor` and `bench`, as far as a CPU can show them."""
 
+import itertools
 import json
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,10 @@ from safetensors.torch import load_file
 
 from helpers import QuietHandler, flags, serving, sigterm_after
 from nanochat.device import runtime
-from nanochat.model import fp8
+from nanochat.model import attention, fp8
 from nanochat.model.attention import sdpa
-from nanochat.model.gpt import GPT, Attention
-from nanochat.model.kernels import attention_choice, trial
+from nanochat.model.gpt import GPT, Attention, ModelConfig
+from nanochat.model.kernels import choice, trial
 from nanochat.train import meter, setup, state
 
 WIDE = {"aspect_ratio": 64, "dtype": "bfloat16"}  # wide enough for FP8
@@ -21,10 +22,12 @@ WIDE = {"aspect_ratio": 64, "dtype": "bfloat16"}  # wide enough for FP8
 
 @pytest.fixture
 def kernels(monkeypatch, inline_trials):
-    """What is put here stands in for the attention kernels of those names."""
-    load, obstacle, found = attention_choice.load_kernel, attention_choice.obstacle, {}
-    monkeypatch.setattr(attention_choice, "load_kernel", lambda name, *rest: found.get(name) or load(name, *rest))
-    monkeypatch.setattr(attention_choice, "obstacle", lambda name, on: None if name in found else obstacle(name, on))
+    """What is put here stands in for the attention kernels of those names. The later in the order, the faster."""
+    load, obstacle, found, times = choice.load_attention, choice.obstacle, {}, itertools.count()
+    monkeypatch.setattr(choice, "load_attention", lambda name, *rest: found.get(name) or load(name, *rest))
+    for module in ("nanochat.model.kernels.choice", "nanochat.hardware.bench"):
+        monkeypatch.setattr(f"{module}.obstacle", lambda name, on: None if name in found else obstacle(name, on))
+    monkeypatch.setattr(trial, "device_ms", lambda work: 100 if (call := next(times)) % 2 else 50 - call)
     return found
 
 
@@ -44,35 +47,41 @@ def test_kernels_that_crash_or_are_wrong_are_passed_over_and_recorded(cli, kerne
     }
     cli.settings |= {"max_seq_len": 256, "total_batch_size": 512, "num_iterations": 2}
     chosen = runtime_of(cli.train().json)
-    problems = {(each["kernel"], each["layers"]): each.get("problem", "") for each in chosen["attention_trials"]}
-    assert chosen["attention"].startswith("sdpa")
-    assert (
-        "no kernel image" in problems["fa3", "windowed"] and "gradient for k is off" in problems["torch-flash", "full"]
-    )
-    assert "output is off" in problems["fa2", "windowed"] and not problems["fa2", "full"]
+    problems = {each["kernel"]: each["problem"] for each in chosen["attention_trials"]}
+    assert chosen["attention"] == "sdpa" and "no kernel image" in problems["fa3"]
+    assert "output is off" in problems["fa2"] and "gradient for k is off" in problems["torch-flash"]
     assert cli.train(run_name="forced", attention="fa2").refused("output is off")
     assert cli.train(run_name="absent", attention="cudnn").refused("Ampere")
 
 
-def test_the_fastest_kernel_is_taken_for_each_kind_of_layer(cli, kernels, monkeypatch):
-    calls, clock = [], [0.0]
+def test_the_first_kernel_in_order_that_passes_is_taken_and_no_other_is_tried(cli, kernels):
+    kernels |= {"fa3": crashes, "fa2": sdpa, "torch-flash": sdpa}
+    chosen = runtime_of(cli.train(num_iterations=1).json)
+    assert chosen["attention"] == chosen["attention_trials"][-1]["kernel"] == "fa2"
 
-    def costing(name, seconds):
-        def kernel(q, k, v, window):
-            clock[0] += seconds
-            calls.append((name, window, torch.is_grad_enabled()))
-            return sdpa(q, k, v, window)
 
-        return kernel
+@pytest.mark.parametrize(("name", "expected"), [("flex", ["flex", "cudnn"]), ("cudnn", ["torch_flash", "cudnn"])])
+def test_kernels_that_prepare_for_one_shape_serve_only_that(monkeypatch, name, expected):
+    for each in ("cudnn", "torch_flash"):
+        monkeypatch.setattr(attention, each, lambda *arguments, each=each: each)
+    monkeypatch.setattr(attention, "flex_kernel", lambda *arguments: lambda *arguments: "flex")
+    kernel, q = choice.load_attention(name, ModelConfig(2, 32, 2, 2, 256, 100, "SL"), "cpu"), torch.empty(1, 256)
+    assert [kernel(q, q, q, window) for window in (128, 256)] == expected
+    assert kernel(q, q, q, 5) == kernel(q[:, :9], q, q, 256) == torch.no_grad()(kernel)(q, q, q, 256) == "torch_flash"
 
-    kernels |= {"sdpa": costing("sdpa", 3), "fa2": costing("fa2", 2), "cudnn": costing("cudnn", 1)}
-    kernels["flex"] = costing("flex", 1)
-    monkeypatch.setattr(trial, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
-    result = cli.train(max_seq_len=256, total_batch_size=512, num_iterations=1).json
-    assert runtime_of(result)["attention"] == "flex, cudnn at full context"
-    last_step = [(name, window) for name, window, training in calls if training][-2:]
-    assert last_step == [("flex", 128), ("cudnn", 256)]
-    assert {name for name, _, training in calls if not training} == {"fa2"}  # other shapes would each need a plan
+
+def test_a_model_that_does_not_compile_with_its_attention_kernel_ends_on_plain_pytorch(cli, kernels, monkeypatch):
+    def backend(graph, inputs):
+        if "resid_lambda" in graph.code and "clone" in graph.code:  # in a whole block, and not in its trial
+            raise RuntimeError("a bug in the compiler")
+        return graph
+
+    kernels["fa3"] = lambda q, k, v, window: sdpa(q, k, v, window).clone()
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    monkeypatch.setattr("nanochat.train.warmup.rehearse", lambda *arguments: None)
+    result = cli.train(compile=1, num_iterations=1)
+    assert "goes on with sdpa attention" in result.err and runtime_of(result.json)["attention"] == "sdpa"
 
 
 def test_attention_is_tried_on_the_layout_that_the_model_gives_it(cli, kernels, monkeypatch):
@@ -146,16 +155,16 @@ def test_fp8_trains_to_within_two_percent_of_bf16_and_shares_its_checkpoint(cli,
         "matrix_lr": 0.5,
         "unembedding_lr": 0.5,
     }
-    plain, real, products = cli.train(run_name="bf16").json, fp8._product, []
+    plain, real, products = cli.train(run_name="bf16").json, fp8.product, []
     monkeypatch.setattr(
         fp8,
-        "_product",
+        "product",
         lambda a, s, b, *rest, **options: products.append((a.dtype, b.dtype)) or real(a, s, b, *rest, **options),
     )
     with sigterm_after(39):
         cli.train(fp8=1)
     e4m3, e5m2 = torch.float8_e4m3fn, torch.float8_e5m2
-    maps = 39 * 2 * 6  # steps, layers, large maps; evaluation adds none
+    maps = 39 * 2 * 2  # steps, layers, maps of an MLP; evaluation adds none
     assert (products.count((e4m3, e4m3)), products.count((e5m2, e4m3)), len(products)) == (maps, 2 * maps, 3 * maps)
     result = cli.train(fp8=0).json
     assert plain["loss"] < 4 and result["loss"] == pytest.approx(plain["loss"], rel=0.02)
@@ -233,7 +242,7 @@ def test_bench_compares_kernels_and_fp8(cli, kernels, fp8_on_cpu, monkeypatch):
     monkeypatch.setattr(bench, "fp8_obstacle", runtime.fp8_obstacle)
     monkeypatch.setitem(bench.MATMUL_SIDES, "cpu", (256,))
     variants = cli("bench", "--json", "--steps", 1, *flags(cli.settings | WIDE | {"compile": 0})).json["variants"]
-    assert {"fa2", "sdpa"} <= {each["attention"] for each in variants} and sum(each["fp8"] for each in variants) == 1
+    assert {"fa2", "sdpa"} == {each["attention"] for each in variants} and sum(each["fp8"] for each in variants) == 1
 
 
 @pytest.mark.slow

@@ -10,13 +10,12 @@ from torch.nn.attention import SDPBackend
 
 from models import lively_model
 from nanochat.model import attention
-from nanochat.model.attention import flash_package, sdpa, torch_flash
+from nanochat.model.attention import by_window, flash_package, sdpa, torch_flash
 from nanochat.model.cache import KVCache
 from nanochat.model.fusable import set_stand_in
 from nanochat.model.generate import greedy
 from nanochat.model.gpt import GPT, ModelConfig
 from nanochat.model.kernels import chunked_loss
-from nanochat.model.kernels.attention_choice import by_use
 
 D12 = ModelConfig(12, 768, 6, 6, 2048, 32768, "SSSL")
 
@@ -90,9 +89,7 @@ def test_the_call_to_flash_attn(window):
         pytest.param(torch_flash, False, None, id="uncompiled"),
         pytest.param(torch_flash, False, "aot_eager", id="torch-flash"),
         pytest.param(sdpa, False, "aot_eager", id="sdpa", marks=pytest.mark.slow),
-        pytest.param(
-            partial(by_use, torch_flash, sdpa, sdpa, D12), False, "aot_eager", id="mixed", marks=pytest.mark.slow
-        ),
+        pytest.param(partial(by_window, {2048: sdpa}, 2048), False, "aot_eager", id="mixed", marks=pytest.mark.slow),
         pytest.param(torch_flash, True, "aot_eager", id="fp8", marks=pytest.mark.slow),
     ],
 )
@@ -102,7 +99,7 @@ def test_d12_runs_and_traces_whole_on_the_meta_device(kernel, fp8, backend):
         model = GPT(D12)
         tokens = torch.zeros(32, 2048, dtype=torch.long)
     model.place(torch.device("meta"), torch.bfloat16, kernel).use_fp8(fp8)
-    set_stand_in(model, "summed_loss", chunked_loss.summed_loss)
+    set_stand_in(model, "summed_loss", chunked_loss.fused)
 
     def loss(tokens):
         return model.summed_loss(model(tokens), tokens)

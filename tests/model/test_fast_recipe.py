@@ -25,7 +25,7 @@ from nanochat.model.attention import sdpa
 from nanochat.model.cache import KVCache
 from nanochat.model.fusable import set_stand_in
 from nanochat.model.gpt import GPT, rotary_angles
-from nanochat.model.kernels import chunked_loss, cross_entropy, fused_choice, referee
+from nanochat.model.kernels import choice, chunked_loss, cross_entropy
 from nanochat.model.key_offset import with_offset
 from nanochat.model.ngrams import NGrams
 from nanochat.optim import Optimizer
@@ -91,9 +91,13 @@ def test_a_row_depends_on_just_its_n_gram_and_each_table_hashes_evenly_in_its_ow
         assert len(table.unique()) == pytest.approx(2**20 * (1 - np.exp(-1 / 4)), rel=0.02)
 
 
-def test_the_sparse_update_is_that_of_a_dense_gradient():
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_sparse_update_is_that_of_a_dense_gradient(compiled):
     experiment = replace(SMALL, ngram_rows=400, num_iterations=10, warmup_steps=0)
     state, _ = state_of(experiment)
+    if compiled:
+        state.optimizer.ngram_update = torch.compile(state.optimizer.ngram_update, fullgraph=True)
+        state.model.ngrams.index = torch.compile(state.model.ngrams.index, fullgraph=True)
     state.model.load_state_dict(lively(experiment).state_dict())
     square = torch.zeros(state.model.ngrams.weight.shape[:2])
     for step in range(3):
@@ -124,7 +128,7 @@ def test_the_key_offset_moves_just_the_channels_that_do_not_turn():
     assert keys == [False, False, True]  # only in the full-context layer
 
 
-@pytest.mark.parametrize("stand_in", [None, chunked_loss.summed_loss, *cross_entropy.variants(CPU).values()])
+@pytest.mark.parametrize("stand_in", [None, chunked_loss.fused, cross_entropy.fused])
 def test_sampled_softmax_is_the_loss_with_the_other_logits_masked(stand_in, interpreter):
     model, targets, hidden = lively(SMALL), ROWS[:2, 1:] * 20, torch.randn(2, 24, 48, requires_grad=True)
     (ids,), _ = sampled_softmax.choose(targets, 7, 0.25, 300)
@@ -139,7 +143,11 @@ def test_sampled_softmax_is_the_loss_with_the_other_logits_masked(stand_in, inte
     )
     set_stand_in(model, "summed_loss", stand_in)
     losses = model.summed_loss(hidden, torch.tensor(targets), ids), expected
-    results = [(loss, *torch.autograd.grad(loss, [hidden, model.head.weight])) for loss in losses]
+    results = []
+    for loss in losses:
+        hidden.grad = model.head.weight.grad = None
+        loss.backward()
+        results.append((loss, hidden.grad, model.head.weight.grad))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
@@ -188,12 +196,11 @@ def test_a_step_reads_nothing_back_and_allocates_nothing_that_grows_with_the_tab
     assert sizes[0] == sizes[1] > 0
 
 
-def test_it_compiles_whole_and_once_and_keeps_every_fused_kernel(interpreter, monkeypatch):
-    monkeypatch.setattr(referee.Referee, "result", lambda *arguments, **options: {})
+def test_it_compiles_whole_and_once_and_keeps_every_fused_kernel(untried_kernels):
     experiment = replace(FAST, depth=2, aspect_ratio=24)
     plain, _ = state_of(experiment, kernels=False, device_batch_size=4)
     state, choices = state_of(experiment, device_batch_size=4)
-    assert choices["kernels"] == ", ".join(fused_choice.FUSIONS)
+    assert choices["kernels"] == ", ".join(choice.FUSIONS)
     torch.compiler.reset()
     state.model.compile_regions(backend="eager", fullgraph=True)
     for stance in ("default", "fail_on_recompile", "fail_on_recompile"):

@@ -52,7 +52,7 @@ def reference_model(case, chunked=True):
         for parameter, values in zip(parameters, torch.tensor(z).chunk(len(parameters)), strict=True):
             parameter.data.copy_(values.view(parameter.shape))
     if chunked:
-        set_stand_in(model, "summed_loss", chunked_loss.summed_loss)
+        set_stand_in(model, "summed_loss", chunked_loss.fused)
     return model
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from helpers import after_each_step, flags, wait_for
-from nanochat.model.kernels import fused_choice
+from nanochat.model.kernels import choice
 from nanochat.train import warmup
 from nanochat.train.job import Job
 
@@ -21,7 +21,7 @@ def data_waits_for(monkeypatch, condition):
 
 def test_trials_and_compilation_do_not_wait_for_the_data(cli, home, interpreter, inline_trials, monkeypatch):
     rehearsed = threading.Event()
-    monkeypatch.setattr(fused_choice, "FUSIONS", {"mlp": fused_choice.FUSIONS["mlp"]})
+    monkeypatch.setattr(choice, "FUSIONS", {"mlp": choice.FUSIONS["mlp"]})
     monkeypatch.setattr("torch.compile", lambda function, **options: function)
     monkeypatch.setattr(warmup, "rehearse", lambda *arguments: rehearsed.set())
     data_waits_for(monkeypatch, lambda: list(home.glob("compiled/*/trials/*.json")) and rehearsed.is_set())
@@ -68,5 +68,5 @@ def test_one_rank_makes_the_trials_for_all(cli, interpreter):
     process = cli.spawn_train(nproc=2)
     assert process.exits_with(0)
     runtime = cli.show()["attempts"][0]["runtime"]
-    assert runtime["kernels"] == ", ".join(fused_choice.FUSIONS) and runtime["processes"] == 2
+    assert runtime["kernels"] == ", ".join(choice.FUSIONS) and runtime["processes"] == 2
     assert cli.show()["loss"] == pytest.approx(cli.train(run_name="plain", kernels=0).json["loss"], abs=1e-4)

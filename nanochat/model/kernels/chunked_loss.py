@@ -1,6 +1,6 @@
 """The head, soft cap and cross-entropy a chunk of positions at a time, so that all the logits never exist together.
 
-It needs no Triton and serves every device. `cross_entropy.py` puts a fused kernel in the place of `score_chunk`.
+It needs no Triton, and serves wherever the kernel in `cross_entropy.py` does not.
 """
 
 from collections.abc import Callable
@@ -45,9 +45,7 @@ def _squash(raw: Tensor) -> Tensor:
     return (raw.float() * (2 / loss.SOFT_CAP)).sigmoid_().mul_(2).sub_(1)
 
 
-def summed_loss(
-    model: Any, hidden: Tensor, targets: Tensor, ids: Tensor | None = None, score: Score = score_chunk
-) -> Tensor:
+def fused(model: Any, hidden: Tensor, targets: Tensor, ids: Tensor | None = None, score: Score = score_chunk) -> Tensor:
     head, vocab_size = model.head.weight, model.config.vocab_size
     if ids is not None:
         head, targets, vocab_size = head.index_select(0, ids), sampled_softmax.among(ids, targets), len(ids)
@@ -64,7 +62,7 @@ class _SummedLoss(torch.autograd.Function):
         for h, t, h_grad in zip(hidden.split(size), targets.split(size), hidden_grad.split(size), strict=True):
             chunk_losses, grad, factor = score(h @ head.T, t, vocab_size)
             torch.mm(grad, head, out=h_grad)
-            head_grad += grad.T @ _scaled(h, factor)
+            head_grad += grad.T @ scaled(h, factor)
             losses.append(chunk_losses)
             factors.append(factor)
         ctx.save_for_backward(hidden_grad, torch.cat(factors), head_grad)
@@ -73,9 +71,9 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, factors, head_grad = ctx.saved_tensors
-        return _scaled(hidden_grad, factors * scale), head_grad * scale, None, None, None
+        return scaled(hidden_grad, factors * scale), head_grad * scale, None, None, None
 
 
-def _scaled(x: Tensor, factors: Tensor) -> Tensor:
+def scaled(x: Tensor, factors: Tensor) -> Tensor:
     """Multiplied in float32 and rounded once, with no float32 copy on a GPU."""
     return torch.mul(x, factors, out=torch.empty_like(x))

@@ -4,7 +4,6 @@ Positions are sorted by token, and each token's are summed in float32 in that or
 they round to bf16 at every term, which loses most of a frequent token's gradient, and their order is not fixed.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,17 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanochat.model.kernels.dot import dot
+from nanochat.model.kernels.product import dot
 
 TILE_POSITIONS, TILE_COLUMNS = 32, 128
 
 
 def definition(embedding: Any, tokens: Tensor) -> Tensor:
     return F.embedding(tokens, embedding.weight)
-
-
-def variants(device: torch.device) -> dict[str, Callable[..., Tensor]]:
-    return {"triton": fused}
 
 
 def fused(embedding: Any, tokens: Tensor) -> Tensor:
@@ -39,10 +34,14 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        if ctx.weight.grad is None:
-            ctx.weight.grad = torch.zeros_like(ctx.weight)
-        add_rows(ctx.weight.grad, ctx.saved_tensors[0].flatten(), grad.flatten(0, -2))
+        add_rows(gradient_of(ctx.weight), ctx.saved_tensors[0].flatten(), grad.flatten(0, -2))
         return None, None
+
+
+def gradient_of(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
 
 
 def add_rows(table: Tensor, tokens: Tensor, rows: Tensor) -> None:

@@ -1,10 +1,9 @@
-"""q, k and v from one product, and all that follows it in one kernel: rotary, QK-norm and the value embedding.
+"""q, k and v with all that follows their products inside them: rotary and QK-norm, or the value embedding.
 
-The backward kernel writes the three gradients side by side, as that product needs them. It works from the normalised
-q and k, which attention keeps anyway, so the product's own output is not kept.
+The backward kernel writes the three gradients side by side, for one product. It works from the normalised q and k,
+which attention keeps anyway, so the products' own results are never written.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,10 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanochat.model import fp8, gpt
+from nanochat.model import gpt
+from nanochat.model.kernels.product import COLUMNS, corner, launch, multiply, prefetch, tiled
 
 EPSILON = tl.constexpr(torch.finfo(torch.float32).eps)  # rms_norm's default, also for 16-bit inputs
-TILE_VALUES = 1024  # in half of a head, over a program's positions
+TILE_VALUES = 1024  # going backward: in half of a head, over a program's positions
 
 QKV = tuple[Tensor, Tensor, Tensor]
 
@@ -28,57 +28,71 @@ def definition(attention: Any, h: Tensor, value_embedding: Tensor | None, rotary
         return gpt.QK_SCALE * F.rms_norm(rotated, (x.size(-1),))
 
     maps = attention.q, attention.k, attention.v
-    q, k, v = (_linear(h, each.weight, each.fp8).unflatten(-1, (-1, attention.head_dim)) for each in maps)
+    q, k, v = (F.linear(h, each.weight.to(h.dtype)).unflatten(-1, (-1, attention.head_dim)) for each in maps)
     if value_embedding is not None:
         v = v + attention.gate(h)[..., None] * value_embedding.view(v.shape)
     return rotate_and_normalise(q), rotate_and_normalise(k), v
 
 
-def variants(device: torch.device) -> dict[str, Callable[..., QKV]]:
-    return {"triton": fused}
-
-
 def fused(attention: Any, h: Tensor, value_embedding: Tensor | None, rotary: Tensor) -> QKV:
-    maps = attention.q, attention.k, attention.v
-    packed = _linear(h, torch.cat([each.weight for each in maps]), all(each.fp8 for each in maps))
+    weights = [each.weight.to(h.dtype) for each in (attention.q, attention.k, attention.v)]
     gate = None if value_embedding is None else attention.gate(h)
-    heads = attention.q.weight.size(0) // attention.head_dim
-    return _Unpack.apply(packed.unflatten(-1, (-1, attention.head_dim)), rotary, gate, value_embedding, heads)
+    return _QKV.apply(h, torch.cat(weights), rotary, gate, value_embedding, len(weights[0]) // attention.head_dim)
 
 
-def _linear(x: Tensor, weight: Tensor, in_fp8: bool) -> Tensor:
-    return fp8.linear(x, weight) if in_fp8 else F.linear(x, weight.to(x.dtype))
-
-
-class _Unpack(torch.autograd.Function):
+class _QKV(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, packed: Tensor, rotary: Tensor, gate: Tensor, value_embedding: Tensor, heads: int) -> QKV:
-        q, k, v, inverse_rms = unpack_qkv(packed, rotary, gate, value_embedding, heads, gpt.QK_SCALE)
-        ctx.save_for_backward(q, k, inverse_rms, rotary, gate, value_embedding)
+    def forward(
+        ctx: Any, h: Tensor, weight: Tensor, rotary: Tensor, gate: Tensor, value_embedding: Tensor, heads: int
+    ) -> QKV:
+        q, k, v, *inverse_rms = project_qkv(h, weight, rotary, gate, value_embedding, heads, gpt.QK_SCALE)
+        ctx.save_for_backward(h, weight, q, k, *inverse_rms, rotary, gate, value_embedding)
         return q, k, v
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        packed_grad, *value_grads = pack_qkv_grad(*grads, *ctx.saved_tensors, gpt.QK_SCALE)
-        return packed_grad, None, *(value_grads or (None, None)), None
+        h, weight, *kept = ctx.saved_tensors
+        packed, *value_grads = pack_qkv_grad(*grads, *kept, gpt.QK_SCALE)
+        return (packed @ weight).view(h.shape), packed.T @ h.flatten(0, 1), None, *(value_grads or (None, None)), None
 
 
-@torch.library.custom_op("nanochat::unpack_qkv", mutates_args=())
-def unpack_qkv(
-    packed: Tensor, rotary: Tensor, gate: Tensor | None, value_embedding: Tensor | None, heads: int, scale: float
+@torch.library.custom_op("nanochat::project_qkv", mutates_args=())
+def project_qkv(
+    h: Tensor,
+    weight: Tensor,
+    rotary: Tensor,
+    gate: Tensor | None,
+    value_embedding: Tensor | None,
+    heads: int,
+    scale: float,
 ) -> list[Tensor]:
-    """(B, T, heads + 2 kv_heads, D) -> q, k, v, and 1 / rms of each head of q and k."""
-    outputs = _unpacked(packed, rotary, gate, value_embedding, heads, scale)
-    _launch(_forward, outputs[0], outputs[1], [packed, rotary, gate, value_embedding, *outputs], scale)
+    """q, k and v, each (B, T, heads, D), and then 1 / rms of each head of q and of k."""
+    q, k, v, q_inverse, k_inverse = outputs = _projected(h, weight, rotary, gate, value_embedding, heads)
+    x, (_, T, kv_heads, D) = h.flatten(0, 1), k.shape
+    weights, lanes = weight.split([heads * D, kv_heads * D, kv_heads * D]), triton.next_power_of_2(D // 2)
+
+    def project(weight: Tensor, out: Tensor, *tensors: Tensor | None) -> None:
+        if lanes > D // 2:  # a tile holds whole heads
+            weight = F.pad(weight.unflatten(0, (-1, D // 2)), (0, 0, 0, lanes - D // 2)).flatten(0, 1)
+        launch(_forward, x, weight, out, *_contiguous(*tensors), T, scale, D, lanes)
+
+    project(weights[0], q, rotary, q_inverse, None, None)
+    project(weights[1], k, rotary, k_inverse, None, None)
+    if gate is None:
+        torch.mm(x, weights[2].T, out=v.view(len(x), -1))
+    else:
+        project(weights[2], v, None, None, gate, value_embedding)
     return outputs
 
 
-@unpack_qkv.register_fake
-def _unpacked(packed: Tensor, rotary: Tensor, gate: Any, value_embedding: Any, heads: int, *_: float) -> list[Tensor]:
-    B, T, all_heads, D = packed.shape
-    kv_heads = (all_heads - heads) // 2
-    qkv = [packed.new_empty(B, T, count, D) for count in (heads, kv_heads, kv_heads)]
-    return [*qkv, packed.new_empty(B, T, heads + kv_heads, dtype=torch.float32)]
+@project_qkv.register_fake
+def _projected(
+    h: Tensor, weight: Tensor, rotary: Tensor, gate: Any, values: Any, heads: int, *_: float
+) -> list[Tensor]:
+    (B, T, _width), D = h.shape, 2 * rotary.size(-1)
+    kv_heads = (weight.size(0) // D - heads) // 2
+    qkv = [h.new_empty(B, T, count, D) for count in (heads, kv_heads, kv_heads)]
+    return qkv + [h.new_empty(B, T, count, dtype=torch.float32) for count in (heads, kv_heads)]
 
 
 @torch.library.custom_op("nanochat::pack_qkv_grad", mutates_args=())
@@ -88,54 +102,40 @@ def pack_qkv_grad(
     v_grad: Tensor,
     q: Tensor,
     k: Tensor,
-    inverse_rms: Tensor,
+    q_inverse: Tensor,
+    k_inverse: Tensor,
     rotary: Tensor,
     gate: Tensor | None,
     value_embedding: Tensor | None,
     scale: float,
 ) -> list[Tensor]:
-    """The gradient of `packed`; then those of the gate and the value embedding, in a layer that has them."""
-    inputs = [q_grad, k_grad, v_grad, q, k, inverse_rms, rotary, gate, value_embedding]
-    outputs = _packed_grads(*inputs, scale)
-    _launch(_backward, q, k, inputs + [*outputs, None, None][:3], scale)
+    """The gradient of the three products; then those of the gate and the value embedding, in a layer that has them."""
+    inputs = _contiguous(q_grad, k_grad, v_grad, q, k, q_inverse, k_inverse, rotary, gate, value_embedding)
+    outputs, (B, T, heads, D), kv_heads = _packed_grads(*inputs, scale), q.shape, k.size(2)
+    lanes = triton.next_power_of_2(D // 2)
+    rows = max(TILE_VALUES // lanes, 1)
+    sizes = B * T, T, scale, heads, kv_heads, D, rows, lanes
+    _backward[(triton.cdiv(B * T, rows) * kv_heads,)](*inputs, *[*outputs, None, None][:3], *sizes)
     return outputs
 
 
 @pack_qkv_grad.register_fake
-def _packed_grads(*arguments: Any) -> list[Tensor]:
-    *_, q, k, _, _, gate, value_embedding, _ = arguments
-    B, T, heads, D = q.shape
+def _packed_grads(q_grad: Any, k_grad: Any, *others: Any) -> list[Tensor]:
+    (B, T, heads, D), (gate, value_embedding) = q_grad.shape, others[-3:-1]
     value_grads = [] if gate is None else [each.new_empty(each.shape) for each in (gate, value_embedding)]
-    return [q.new_empty(B, T, heads + 2 * k.size(2), D), *value_grads]
+    return [q_grad.new_empty(B * T, (heads + 2 * k_grad.size(2)) * D), *value_grads]
 
 
-def _launch(kernel: Any, q: Tensor, k: Tensor, tensors: list[Tensor | None], scale: float) -> None:
-    """A program takes some positions of one KV head, with the query heads that share it."""
-    (B, T, heads, D), kv_heads = q.shape, k.size(2)
-    lanes = triton.next_power_of_2(D // 2)
-    rows = max(TILE_VALUES // lanes, 1)
-    pointers = [None if each is None else each.contiguous() for each in tensors]
-    kernel[(triton.cdiv(B * T, rows) * kv_heads,)](*pointers, B * T, T, scale, heads, kv_heads, D, rows, lanes)
+def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if each is None else each.contiguous() for each in tensors]
 
 
 @triton.jit
-def _tile(
-    rotary: tl.tensor,
-    positions: int,
-    T: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    D: tl.constexpr,
-    ROWS: tl.constexpr,
-    LANES: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """This program's positions (ROWS, 1), its KV head, the channels of half a head (1, LANES), and the angles there."""
-    rows = (tl.program_id(0) // KV_HEADS * ROWS + tl.arange(0, ROWS))[:, None]
-    lanes = tl.arange(0, LANES)[None, :]
-    mask = (rows < positions) & (lanes < D // 2)
-    angles = rotary + rows % T * (D // 2) + lanes
-    cos = tl.load(angles, mask, 0.0).to(tl.float32)
-    sin = tl.load(angles + T * (D // 2), mask, 0.0).to(tl.float32)
-    return rows.to(tl.int64), tl.program_id(0) % KV_HEADS, lanes, mask, cos, sin
+def _angles(rotary: tl.tensor, rows: tl.tensor, lanes: tl.tensor, T: tl.constexpr, D: tl.constexpr) -> tl.tensor:
+    at = rotary + rows % T * (D // 2) + lanes
+    return tl.load(at, lanes < D // 2, 0.0).to(tl.float32), tl.load(at + T * (D // 2), lanes < D // 2, 0.0).to(
+        tl.float32
+    )
 
 
 @triton.jit
@@ -151,46 +151,50 @@ def _store_halves(head: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor, 
 
 @triton.jit
 def _forward(
-    packed: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
     rotary: tl.tensor,
+    inverse_rms: tl.tensor,
     gate: tl.tensor,
     value_embedding: tl.tensor,
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    inverse_rms: tl.tensor,
-    positions: int,
     T: tl.constexpr,
     SCALE: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
     D: tl.constexpr,
-    ROWS: tl.constexpr,
     LANES: tl.constexpr,
+    positions: int,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ROUNDS: tl.constexpr,
+    GROUP: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
 ) -> None:
-    rows, kv_head, lanes, mask, cos, sin = _tile(rotary, positions, T, KV_HEADS, D, ROWS, LANES)
-    packed += rows * ((HEADS + 2 * KV_HEADS) * D) + lanes
-    kv_at = (rows * KV_HEADS + kv_head) * D + lanes
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    for member in tl.static_range(GROUP + 1):  # the query heads, then the key head
-        if member < GROUP:
-            head = kv_head * GROUP + member
-            out = q + (rows * HEADS + head) * D + lanes
+    """q or k, given the rotary angles, and otherwise v. A tile's two halves are each (positions, heads, lanes)."""
+    TILE_HEADS: tl.constexpr = COLUMNS // (2 * LANES)
+    HEADS: tl.constexpr = OUTPUTS // (2 * LANES)
+    x, weight = tiled(x, positions, INPUTS, ROWS, DEPTH), tiled(weight, OUTPUTS, INPUTS, COLUMNS, DEPTH)
+    for turn in tl.range(ROUNDS, flatten=True):
+        row, column = corner(x, turn, GROUP, OUTPUTS)
+        if rotary is None:
+            prefetch(value_embedding, x, row, column, HEADS * D)
+        a, b = multiply(x, weight, row, column, INPUTS).reshape(ROWS, TILE_HEADS, 2, LANES).permute(0, 1, 3, 2).split()
+        rows, lanes = tl.arange(0, ROWS)[:, None, None], tl.arange(0, LANES)[None, None, :]
+        heads = column // (2 * LANES) + tl.arange(0, TILE_HEADS)[None, :, None]
+        first, at = row.to(tl.int64) * HEADS, rows * HEADS + heads  # so that only scalars need 64 bits
+        is_head = (row + rows < positions) & (heads < HEADS)
+        mask = is_head & (lanes < D // 2)
+        if rotary is None:
+            share = tl.load(gate + first + at, is_head, 0.0).to(tl.float32)
+            extra_a, extra_b = _load_halves(value_embedding + first * D + (at * D + lanes), mask, D)
+            a, b = a + share * extra_a, b + share * extra_b
         else:
-            head = HEADS + kv_head
-            out = k + kv_at
-        a, b = _load_halves(packed + head * D, mask, D)
-        a, b = a * cos + b * sin, b * cos - a * sin
-        inverse = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / D + EPSILON)
-        tl.store(inverse_rms + rows * (HEADS + KV_HEADS) + head, inverse, rows < positions)
-        _store_halves(out, SCALE * inverse * a, SCALE * inverse * b, mask, D)
-
-    a, b = _load_halves(packed + (HEADS + KV_HEADS + kv_head) * D, mask, D)
-    if gate is not None:
-        share = tl.load(gate + rows * KV_HEADS + kv_head, rows < positions).to(tl.float32)
-        extra_a, extra_b = _load_halves(value_embedding + kv_at, mask, D)
-        a, b = a + share * extra_a, b + share * extra_b
-    _store_halves(v + kv_at, a, b, mask, D)
+            cos, sin = _angles(rotary, row + rows, lanes, T, D)
+            a, b = a * cos + b * sin, b * cos - a * sin
+            inverse = tl.rsqrt(tl.sum(a * a + b * b, 2, keep_dims=True) * (1 / D) + EPSILON)
+            tl.store(inverse_rms + first + at, inverse, is_head)
+            a, b = SCALE * inverse * a, SCALE * inverse * b
+        _store_halves(out + first * D + (at * D + lanes), a, b, mask, D)
 
 
 @triton.jit
@@ -200,7 +204,8 @@ def _backward(
     v_grad: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
-    inverse_rms: tl.tensor,
+    q_inverse: tl.tensor,
+    k_inverse: tl.tensor,
     rotary: tl.tensor,
     gate: tl.tensor,
     value_embedding: tl.tensor,
@@ -216,31 +221,32 @@ def _backward(
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    rows, kv_head, lanes, mask, cos, sin = _tile(rotary, positions, T, KV_HEADS, D, ROWS, LANES)
+    """A program takes some positions of one KV head, with the query heads that share it."""
+    rows, lanes = (tl.program_id(0) // KV_HEADS * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, LANES)[None, :]
+    cos, sin = _angles(rotary, rows, lanes, T, D)
+    rows, kv_head, mask = rows.to(tl.int64), tl.program_id(0) % KV_HEADS, (rows < positions) & (lanes < D // 2)
     packed_grad += rows * ((HEADS + 2 * KV_HEADS) * D) + lanes
-    kv_at = (rows * KV_HEADS + kv_head) * D + lanes
+    kv_at = rows * KV_HEADS + kv_head
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    for member in tl.static_range(GROUP + 1):
+    for member in tl.static_range(GROUP + 1):  # the query heads, then the key head
         if member < GROUP:
             head = kv_head * GROUP + member
-            q_at = (rows * HEADS + head) * D + lanes
-            output, output_grad = q + q_at, q_grad + q_at
+            at, output, output_grad, inverse_rms = rows * HEADS + head, q, q_grad, q_inverse
         else:
             head = HEADS + kv_head
-            output, output_grad = k + kv_at, k_grad + kv_at
-        a, b = _load_halves(output, mask, D)
-        da, db = _load_halves(output_grad, mask, D)
-        inverse = tl.load(inverse_rms + rows * (HEADS + KV_HEADS) + head, rows < positions)
+            at, output, output_grad, inverse_rms = kv_at, k, k_grad, k_inverse
+        a, b = _load_halves(output + at * D + lanes, mask, D)
+        da, db = _load_halves(output_grad + at * D + lanes, mask, D)
+        inverse = tl.load(inverse_rms + at, rows < positions)
         # The norm removes the part of the gradient that lies along its output.
         along = tl.sum(da * a + db * b, 1, keep_dims=True) * (1 / (D * SCALE * SCALE))
         da, db = SCALE * inverse * (da - along * a), SCALE * inverse * (db - along * b)
         _store_halves(packed_grad + head * D, da * cos - db * sin, da * sin + db * cos, mask, D)
 
-    da, db = _load_halves(v_grad + kv_at, mask, D)
+    da, db = _load_halves(v_grad + kv_at * D + lanes, mask, D)
     _store_halves(packed_grad + (HEADS + KV_HEADS + kv_head) * D, da, db, mask, D)
     if gate is not None:
-        gate_at = rows * KV_HEADS + kv_head
-        share = tl.load(gate + gate_at, rows < positions).to(tl.float32)
-        a, b = _load_halves(value_embedding + kv_at, mask, D)
-        tl.store(gate_grad + gate_at, tl.sum(da * a + db * b, 1, keep_dims=True), rows < positions)
-        _store_halves(value_embedding_grad + kv_at, share * da, share * db, mask, D)
+        share = tl.load(gate + kv_at, rows < positions).to(tl.float32)
+        a, b = _load_halves(value_embedding + kv_at * D + lanes, mask, D)
+        tl.store(gate_grad + kv_at, tl.sum(da * a + db * b, 1, keep_dims=True), rows < positions)
+        _store_halves(value_embedding_grad + kv_at * D + lanes, share * da, share * db, mask, D)

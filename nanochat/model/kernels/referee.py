@@ -1,13 +1,11 @@
 """Runs trials in a worker, within time limits, and keeps their results beside the compile cache."""
 
-import hashlib
 import importlib.metadata
 import json
+import logging
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,71 +16,64 @@ from nanochat.device.compile_cache import cache_folder
 from nanochat.device.ranks import Ranks
 from nanochat.device.runtime import Runtime, interpreting
 from nanochat.model.gpt import ModelConfig
-from nanochat.model.kernels.calls import Arguments
-from nanochat.model.kernels.trial import Site, run_trial, start_up
+from nanochat.model.kernels.matching import Match
+from nanochat.model.kernels.trial import Site, run_trial
 from nanochat.model.kernels.worker import Worker, WorkerFailed
 from nanochat.store.records import Trial
-from nanochat.store.shapes import checked
+from nanochat.store.shapes import checked, sealed, unsealed
 from nanochat.store.storage import LocalStore, fingerprint, json_bytes
 
-TRIAL_S, ALL_TRIALS_S = 90.0, 360.0  # compilation included
+MUST_GAIN = 1.03  # over the plain code, so that noise decides nothing
+TRIAL_S, ALL_TRIALS_S = 180.0, 480.0  # compilation included
 INTERPRETER_SLOWDOWN = 20
-PACKAGES = ("triton", "flash_attn", "flash_attn_3")
+
+log = logging.getLogger(__name__)
 
 
 class Referee:
-    def __init__(
-        self, config: ModelConfig, runtime: Runtime, rows: int, worker: Worker, retry_failures: bool = False
-    ) -> None:
-        self.config, self.runtime, self._rows, self._worker = config, runtime, rows, worker
-        self._retry_failures = retry_failures
+    def __init__(self, config: ModelConfig, runtime: Runtime, rows: int, worker: Worker, again: bool = False) -> None:
+        """With `again`, a kernel that was found wrong gets a new trial."""
+        self.config, self.runtime, self.trials = config, runtime, list[Trial]()
+        self._rows, self._worker, self._again = rows, worker, again
         self._patience = INTERPRETER_SLOWDOWN if interpreting() else 1
         self._deadline = time.monotonic() + ALL_TRIALS_S * self._patience
 
-    def site(self, arguments: Arguments, **where: Any) -> Site:
-        runtime = replace(self.runtime, ranks=Ranks())  # the worker is no rank
+    def passes(self, kernel: str, match: Match, loaders: list[Any], timed: bool, method: str = "", **how: Any) -> bool:
+        """`loaders` give the candidate and its rival, and `how` is where its runtime differs from the run's."""
+        runtime = replace(self.runtime, **{"ranks": Ranks(), "fp8": False} | how)  # the worker is no rank
         if runtime.device.type == "cuda":
             runtime = replace(runtime, device=torch.device("cuda", torch.cuda.current_device()))
-        return Site(self.config, runtime, self._rows, arguments, **where)
+        site = Site(self.config, runtime, self._rows, match, method)
+        result = self._result(
+            site, loaders[: 1 + timed], kernel, match.digest, self._rows, runtime.compile, runtime.fp8
+        )
+        if "problem" in result:
+            log.warning("The %s kernel is passed over: %s", kernel, result["problem"])
+        chosen = "problem" not in result and (not timed or result["ms"] * MUST_GAIN <= result["plain_ms"])
+        self.trials.append({"kernel": kernel, "layers": match.layers, "chosen": chosen, **result})
+        return chosen
 
-    def result(
-        self, site: Site, name: str, load: Callable[[], Any], timed: bool = True, is_rival: bool = False
-    ) -> Trial:
-        """`ms`, `error` and `rows`, or else `problem`. `name` must tell apart all that the site does not.
-
-        A rival is the plain code, whose failure is not kept: it would stand against every candidate.
-        """
-        about = [name, repr(site.arguments), site.rows, site.runtime.compile, timed, self._versions]
-        store = LocalStore(home())
-        key = f"{cache_folder(self.runtime, asdict(self.config))}/trials/{fingerprint(about)}.json"
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            kept = json.loads(store.read(key))
-            retry = self._retry_failures and "problem" in kept["result"]
-            if kept["fingerprint"] == fingerprint(kept["result"]) and not retry:
-                return checked(kept["result"], Trial) | {"cached": True}
-
+    def _result(self, site: Site, loaders: list[Any], *about: Any) -> Trial:
+        """Only a trial that ran to its end is kept. A crash or a delay may have been the machine's fault."""
+        store, name = LocalStore(home()), fingerprint(about, len(loaders), interpreting(), _versions())
+        key = f"{cache_folder(self.runtime, asdict(self.config))}/trials/{name}.json"
+        with suppress(OSError, ValueError):
+            kept = unsealed(checked(json.loads(store.read(key)), Trial, ["crc"]))
+            if not (self._again and "problem" in kept):
+                return kept | {"cached": True}
+        if (left := self._deadline - time.monotonic()) <= 0:
+            return {"problem": f"the trials had used up their {ALL_TRIALS_S:.0f} s, so the next attempt tries it"}
         try:
-            self._call(start_up, site)  # so that a slow or broken machine is not held against the candidate
+            result = self._worker.call(run_trial, site, *loaders, seconds=min(TRIAL_S * self._patience, left))
         except WorkerFailed as failure:
             return {"problem": str(failure)}
-        try:
-            result: Trial = self._call(run_trial, site, load, timed)
-        except WorkerFailed as failure:
-            result = {"problem": str(failure)}
-            if is_rival or not failure.lasting or time.monotonic() >= self._deadline:
-                return result
-        store.write(key, json_bytes({"result": result, "fingerprint": fingerprint(result)}))
+        store.write(key, json_bytes(sealed(result)))
         return result
 
-    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
-        if (left := self._deadline - time.monotonic()) <= 0:
-            raise WorkerFailed(f"the trials had used up their {ALL_TRIALS_S:.0f} s, so the next attempt tries it")
-        return self._worker.call(function, *args, seconds=min(TRIAL_S * self._patience, left))
 
-    @cached_property
-    def _versions(self) -> list[Any]:
-        """Not gpt.py's: an edit there repeats only the trials of the parts that it changes."""
-        here = Path(__file__).parent
-        source = b"".join(path.read_bytes() for path in [*sorted(here.glob("*.py")), here.parent / "attention.py"])
-        installed = [[each.version for each in importlib.metadata.distributions(name=name)] for name in PACKAGES]
-        return [hashlib.sha256(source).hexdigest(), installed, interpreting()]
+def _versions() -> list[Any]:
+    """Not gpt.py's: an edit there repeats only the trials of the parts that it changes."""
+    here = Path(__file__).parent
+    paths = [*sorted(here.glob("*.py")), here.parent / "attention.py", here.parent / "fp8.py"]
+    packages = (importlib.metadata.distributions(name=name) for name in ("triton", "flash_attn", "flash_attn_3"))
+    return [[path.read_text("utf-8") for path in paths], [each.version for found in packages for each in found]]

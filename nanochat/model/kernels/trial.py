@@ -1,30 +1,29 @@
-"""One candidate's trial: its outputs and gradients against the plain code in float32, and then its time."""
+"""One candidate's trial: its outputs and gradients against the plain code in float32, and then the time of each."""
 
 import gc
 import statistics
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nanochat.device.runtime import Runtime, configure_torch, synchronize
+from nanochat.device.runtime import Runtime, configure_torch
 from nanochat.errors import is_out_of_memory
-from nanochat.model.attention import sdpa
+from nanochat.model.attention import Kernel, sdpa
 from nanochat.model.fusable import plain_method
 from nanochat.model.gpt import GPT, Linear, ModelConfig
-from nanochat.model.kernels.calls import Arguments, Layout
+from nanochat.model.kernels.matching import Match, like
 from nanochat.model.loss import IGNORE
 from nanochat.store.records import Trial
 
 # Relative. Rounding to bf16 gives about 0.005, and so do a GPU's float32 products; a wrong mask gives far more.
-TOLERANCE, EXACT_TOLERANCE = 0.02, 1e-4
+TOLERANCE, EXACT_TOLERANCE, FP8_TOLERANCE = 0.02, 1e-4, 0.2
 ONE_VECTOR = 5  # times the tolerance, for the worst vector: one wrong tile would vanish in the whole tensor's norm
-BURSTS, REPEATS = 3, 8
+REPEATS, HEAD_START_CYCLES = 15, 10**8
 
 
 @dataclass(frozen=True)
@@ -32,37 +31,83 @@ class Site:
     """Where a kernel would run: in a method of one of the model's modules or, with no method, as attention."""
 
     config: ModelConfig
-    runtime: Runtime = field(hash=False)
+    runtime: Runtime
     rows: int
-    arguments: Arguments
-    module: str = ""
-    method: str | None = None
-    compiled: bool = True  # whether training compiles this place, if it compiles any
+    match: Match
+    method: str
 
 
-def start_up(site: Site) -> None:
+def run_trial(site: Site, *loaders: Callable[[], Callable[..., Any]]) -> Trial:
+    """Of a candidate, and if its rival is given, of both their times. It is for a worker: a kernel may do anything."""
     configure_torch(site.runtime)
     if site.runtime.device.index is not None:
         torch.cuda.set_device(site.runtime.device)
-    torch.ones(1, device=site.runtime.device).item()
+    try:
+        return _trial(site, [load() for load in loaders])
+    except Exception as error:
+        if site.rows == 1 or not is_out_of_memory(error):
+            raise
+    gc.collect()  # out here, where the error no longer holds on to the activations
+    return run_trial(replace(site, rows=site.rows // 2), *loaders)
 
 
-def run_trial(site: Site, load: Callable[[], Callable[..., Any]], timed: bool) -> Trial:
-    """Raises if the candidate is wrong. It is meant for a worker, because a kernel may do anything."""
-    candidate, rows = load(), site.rows
-    if site.runtime.compile and site.compiled:
-        candidate = torch.compile(candidate, dynamic=False)
-    while True:
-        try:
-            case = _case(site, rows)
-            result = Trial(rows=rows, error=case.check(candidate))
-            return result | {"ms": round(case.ms(candidate) * site.rows / rows, 3)} if timed else result
-        except Exception as error:
-            if rows == 1 or not is_out_of_memory(error):
-                raise
-        rows, case = rows // 2, None  # type: ignore[assignment]
-        _case.cache_clear()
-        gc.collect()
+@torch.enable_grad()
+def _trial(site: Site, functions: list[Callable[..., Any]]) -> Trial:
+    torch.manual_seed(0)
+    device, dtype = site.runtime.device, site.runtime.dtype
+    model = _model(site.config, device).place(device, dtype, sdpa)  # which rounds the tables
+    if site.method:
+        module = model.get_submodule(site.match.modules[0])
+        plain, *functions = (partial(each, module) for each in (plain_method(module, site.method), *functions))
+    else:
+        module, (plain, *functions) = nn.Module(), (partial(_attend, site.config, each) for each in (sdpa, *functions))
+    functions = [torch.compile(each, dynamic=False) if site.runtime.compile else each for each in functions]
+    args, directions = tree_map_only(Tensor, partial(_random, site), site.match.arguments), list[Tensor]()
+
+    def run(function: Callable[..., Any], args: Any) -> dict[str, Tensor]:
+        names = [f"argument {index + 1}" for index in range(len(args))] if site.method else "qkv"
+        leaves = {name: x for name, x in zip(names, args, strict=True) if isinstance(x, Tensor)}
+        for x in leaves.values():
+            x.grad = None
+        outputs = tree_leaves(function(*args))
+        if not directions:  # a loss's is not 1, so that leaving it out shows
+            directions.extend(torch.randn_like(y).to(dtype) if y.ndim else y.new_tensor(0.7) for y in outputs)
+        torch.autograd.backward(outputs, [each.to(y.dtype) for each, y in zip(directions, outputs, strict=True)])
+        grads = {f"gradient for {name}": x.grad for name, x in (leaves | dict(module.named_parameters())).items()}
+        results = {f"output {index + 1}".removesuffix(" 1"): y.detach() for index, y in enumerate(outputs)}
+        return results | {name: grad for name, grad in grads.items() if grad is not None}
+
+    model.zero_grad()
+    model.place(device, torch.float32, sdpa).use_fp8(False)
+    expected = run(plain, tree_map_only(Tensor, _in_float32, args))
+    model.zero_grad()
+    model.place(device, dtype, sdpa).use_fp8(bool(site.runtime.fp8))
+    actual, worst = run(functions[0], args), 0.0
+    exact = dtype == torch.float32 and device.type == "cpu"
+    for name, values in expected.items():
+        if name not in actual or actual[name].shape != values.shape:
+            return {"problem": f"its {name} is missing or has the wrong shape"}
+        error = relative_error(actual[name], values)
+        if not error <= (FP8_TOLERANCE if site.runtime.fp8 else EXACT_TOLERANCE if exact else TOLERANCE):
+            return {"problem": f"its {name} is off by {error:.2%}"}
+        worst = max(worst, error)
+    result = Trial(rows=site.rows, error=float(f"{worst:.2g}"))
+    if functions[1:]:
+        result["ms"], result["plain_ms"] = (round(device_ms(partial(run, each, args)), 3) for each in functions)
+    return result
+
+
+def device_ms(work: Callable[[], object]) -> float:
+    """The median by the GPU's clock. The GPU is held while the host queues the work, so a busy host adds nothing."""
+    work()  # which compiles
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(2 * REPEATS)]
+    for start, end in zip(marks[::2], marks[1::2], strict=True):
+        torch.cuda._sleep(HEAD_START_CYCLES)
+        start.record()
+        work()
+        end.record()
+    marks[-1].synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in zip(marks[::2], marks[1::2], strict=True))
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -71,19 +116,6 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     typical = sizes.square().mean().sqrt().clamp_min(1e-30)
     whole = errors.square().mean().sqrt() / typical
     return torch.maximum(whole, (errors / (sizes + typical)).max() / ONE_VECTOR).item()
-
-
-def median_ms(work: Callable[[], object], device: torch.device) -> float:
-    """In bursts, so that the host runs ahead of the device as it does in training."""
-    times = []
-    for _ in range(BURSTS):
-        synchronize(device)
-        began = time.perf_counter()
-        for _ in range(REPEATS):
-            work()
-        synchronize(device)
-        times.append(1000 * (time.perf_counter() - began) / REPEATS)
-    return statistics.median(times)
 
 
 def randomise(model: GPT) -> None:
@@ -110,102 +142,21 @@ def _model(config: ModelConfig, device: torch.device) -> GPT:
     return model
 
 
-class _Case:
-    """Random arguments for a site, and what the plain code makes of them."""
-
-    def __init__(self, site: Site, rows: int) -> None:
-        torch.manual_seed(0)
-        self._site, self._device, dtype = site, site.runtime.device, site.runtime.dtype
-        self._args = [self._random(each, rows) if isinstance(each, Layout) else each for each in site.arguments]
-        self._module, self._directions = nn.Module(), list[Tensor]()
-        if site.method is None:
-            self._expected = self._row_by_row(sdpa, rows)
-        else:
-            model = _model(site.config, self._device).place(self._device, dtype, sdpa)  # rounds the tables
-            self._module = model.place(self._device, torch.float32, sdpa).get_submodule(site.module)
-            try:
-                self._expected = self._row_by_row(self._bound(plain_method(self._module, site.method)), rows)
-            finally:
-                model.place(self._device, dtype, sdpa)
-
-    def check(self, candidate: Callable[..., Any]) -> float:
-        self._clear_grads(self._module.parameters())
-        actual = self._results(self._run(candidate), self._args)
-        exact = self._site.runtime.dtype == torch.float32 and self._device.type == "cpu"
-        worst = 0.0
-        for name, expected in self._expected.items():
-            if name not in actual or actual[name].shape != expected.shape:
-                raise ValueError(f"its {name} is missing or has the wrong shape")
-            error = relative_error(actual[name], expected)
-            if not error <= (EXACT_TOLERANCE if exact else TOLERANCE):
-                raise ValueError(f"its {name} is off by {error:.2%}")
-            worst = max(worst, error)
-        return float(f"{worst:.2g}")
-
-    def ms(self, candidate: Callable[..., Any]) -> float:
-        return median_ms(lambda: self._run(candidate), self._device)
-
-    def _bound(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return partial(function, self._module) if self._site.method else function
-
-    @torch.enable_grad()
-    def _run(self, candidate: Callable[..., Any]) -> list[Tensor]:
-        self._clear_grads(self._args)
-        outputs = tree_leaves(self._bound(candidate)(*self._args))
-        torch.autograd.backward(outputs, self._directions)
-        return outputs
-
-    @torch.enable_grad()
-    def _row_by_row(self, plain: Callable[..., Any], rows: int) -> dict[str, Tensor]:
-        """Rows are independent, and a whole batch's logits in float32 would not fit."""
-        self._clear_grads(self._module.parameters())
-        args = [_in_float32(each) for each in self._args]
-        outputs, directions = [], []
-        for row in range(rows):
-            own = [
-                each[row : row + 1] if isinstance(layout, Layout) and layout.has_rows else each
-                for each, layout in zip(args, self._site.arguments, strict=True)
-            ]
-            results = tree_leaves(plain(*own))
-            directions.append([self._direction(each) for each in results])
-            torch.autograd.backward(results, [each.float() for each in directions[-1]])
-            outputs.append([each.detach() for each in results])
-        self._directions = [torch.cat(each) if each[0].ndim else each[0] for each in zip(*directions, strict=True)]
-        whole = [torch.cat(each) if each[0].ndim else torch.stack(each).sum() for each in zip(*outputs, strict=True)]
-        return {name: tensor.clone() for name, tensor in self._results(whole, args).items()}
-
-    def _direction(self, output: Tensor) -> Tensor:
-        """The gradient that comes back to an output. A loss's is not 1, so that leaving it out shows."""
-        return torch.randn_like(output).to(self._site.runtime.dtype) if output.ndim else torch.full_like(output, 0.7)
-
-    def _results(self, outputs: list[Tensor], args: list[Any]) -> dict[str, Tensor]:
-        results = {f"output {index + 1}".removesuffix(" 1"): each.detach() for index, each in enumerate(outputs)}
-        names = "qkv" if self._site.method is None else [f"argument {index + 1}" for index in range(len(args))]
-        leaves = dict(zip(names, args, strict=False)) | dict(self._module.named_parameters())
-        grads = {f"gradient for {name}": getattr(leaf, "grad", None) for name, leaf in leaves.items()}
-        return results | {name: grad for name, grad in grads.items() if grad is not None}
-
-    def _random(self, layout: Layout, rows: int) -> Tensor:
-        tensor = layout.empty(rows, self._device)
-        if tensor.is_floating_point():
-            tensor.detach().normal_()
-        else:
-            tensor.copy_(random_tokens(tensor.shape, self._site.config.vocab_size, self._device))
-            if self._site.method == "summed_loss":
-                tensor[:, ::7] = IGNORE
-        return tensor
-
-    @staticmethod
-    def _clear_grads(leaves: Any) -> None:
-        for leaf in leaves:
-            if isinstance(leaf, Tensor):
-                leaf.grad = None
+def _random(site: Site, argument: Tensor) -> Tensor:
+    tensor = like(argument, site.rows, site.runtime.device)
+    if tensor.is_floating_point():
+        tensor.detach().normal_()
+    else:
+        tensor.copy_(random_tokens(tensor.shape, site.config.vocab_size, tensor.device))
+        if site.method == "summed_loss":
+            tensor[:, ::7] = IGNORE
+    return tensor
 
 
-def _in_float32(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.is_floating_point():
-        return value.detach().float().requires_grad_(value.requires_grad)
-    return value
+def _in_float32(x: Tensor) -> Tensor:
+    return x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x
 
 
-_case = lru_cache(maxsize=1)(_Case)  # a site's candidates come one after another
+def _attend(config: ModelConfig, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """As a windowed layer, as a full one, and in a shape that nothing has prepared for."""
+    return [kernel(q, k, v, window) for window in (config.short_window, config.context, config.short_window - 1)]

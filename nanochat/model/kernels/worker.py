@@ -10,21 +10,17 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
-from nanochat.errors import Interrupted, first_line, is_out_of_memory
+from nanochat.errors import Interrupted, first_line
 from nanochat.store import pulse
 
-FINISH_S = 60  # for the work under `unfinished`, once the worker is no longer wanted
+FINISH_S = 300  # for the work under `unfinished`, once the worker is no longer wanted
 unfinished = threading.Lock()  # held in the worker while leaving would waste work, or leave half a file
-
-_FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGKILL, -signal.SIGINT, -signal.SIGHUP)
 
 T = TypeVar("T")
 
 
 class WorkerFailed(Exception):
-    def __init__(self, problem: str, lasting: bool = True) -> None:
-        super().__init__(problem)
-        self.lasting = lasting  # whether the same call would fail again
+    """It says why in a few words."""
 
 
 class Worker:
@@ -86,8 +82,7 @@ class Worker:
         self._output.seek(0)
         said = self._output.read().decode(errors="replace").strip().rpartition("\n")[2][:200]
         how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-        problem = f"its process died ({how})" + (f" after: {said}" if said else "")
-        return WorkerFailed(problem, lasting=code not in _FROM_OUTSIDE)
+        return WorkerFailed(f"its process died ({how})" + (f" after: {said}" if said else ""))
 
 
 def serve(descriptor: int) -> None:
@@ -104,5 +99,4 @@ def serve(descriptor: int) -> None:
             pipe.send(function(*args))
         except Exception as error:
             cause = getattr(error, "inner_exception", error)  # the compiler's own first line says only that it failed
-            of_the_machine = isinstance(cause, OSError | subprocess.SubprocessError) or is_out_of_memory(error)
-            pipe.send(WorkerFailed(first_line(cause), lasting=not of_the_machine))
+            pipe.send(WorkerFailed(first_line(cause)))

@@ -24,9 +24,8 @@ from nanochat.model import gpt, loss
 from nanochat.model.fusable import plain_method
 from nanochat.model.generate import greedy
 from nanochat.model.gpt import ModelConfig
-from nanochat.model.kernels import calls, fused_choice, mlp, referee, trial
-from nanochat.model.kernels.choice import choose_kernels
-from nanochat.model.kernels.fused_choice import FUSIONS, choose_fused
+from nanochat.model.kernels import choice, matching, referee, trial
+from nanochat.model.kernels.choice import FUSIONS, Kernels
 from nanochat.model.kernels.worker import Worker, WorkerFailed
 from nanochat.train.passes import Passes
 
@@ -61,9 +60,8 @@ def edit(monkeypatch):
             source = source.replace(old, new)
         monkeypatch.setitem(sys.modules, module.__name__, module)
         exec(source, module.__dict__)
-        monkeypatch.setattr(calls, "GPT", module.GPT)
+        monkeypatch.setattr(matching, "GPT", module.GPT)
         monkeypatch.setattr(trial, "_model", lambda config, device: randomised(module.GPT(config), module.Linear))
-        trial._case.cache_clear()
         return module
 
     def randomised(model, linear):
@@ -72,15 +70,19 @@ def edit(monkeypatch):
             trial.randomise(model)
         return model
 
-    yield apply
-    trial._case.cache_clear()
+    return apply
 
 
-def stepped_aside(runtime=None, config=CONFIG):
+def choose(runtime=None, rows=1, config=CONFIG):
+    with closing(Worker()) as worker:
+        return choice.choose_kernels(referee.Referee(config, runtime or cpu_runtime(), rows, worker))
+
+
+def stepped_aside(runtime=None):
     """By kernel and layers, the reason; if every trial were passed."""
-    lenient = SimpleNamespace(config=config, runtime=runtime or cpu_runtime(), site=lambda *a, **k: None)
-    lenient.result = lambda *arguments, **options: {}
-    rows = choose_fused(lenient)[1]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(referee.Referee, "_result", lambda *arguments: {})
+        rows = choose(runtime).describe()["kernel_trials"]
     return {(each["kernel"], each["layers"]): each["problem"] for each in rows if "problem" in each}
 
 
@@ -121,7 +123,7 @@ EDITS = {
             "(self, h: Tensor) -> Tensor:\n        return self.down",
             "(self, h, n=1):\n        return self.down",
         ],
-        MLP,
+        [("mlp", "all")],
     ),
     "no mark": (["@fusable\n    def forward(self, h:", "def forward(self, h:"], [("mlp", "all")]),
     "epsilon": (["(x.size(-1),))", "(x.size(-1),), eps=1e-6)"], QKV),
@@ -153,14 +155,15 @@ def test_the_kernels_follow_the_constants_as_far_as_they_can(monkeypatch):
     assert "SOFT_CAP of at most" in stepped_aside(cpu_runtime(kernels=False))[LOSS[0]]
 
 
-def test_under_fp8_the_mlp_steps_aside_and_qkv_stays(monkeypatch, fp8_on_cpu):
-    wide = ModelConfig(2, 128, 2, 2, 32, 100, "SL")
-    assert stepped_aside(cpu_runtime(fp8=True), wide) == {MLP[0]: "it has no FP8 form"}
-    monkeypatch.setattr(referee.Referee, "result", lambda *arguments, **options: {})
-    kernels, model = choose_kernels(wide, cpu_runtime(fp8=None), 1, Worker()), gpt.GPT(wide)
-    for on, expected in ((False, ALL), (True, "qkv, cross_entropy, embedding"), (False, ALL)):
-        model.use_fp8(on)
-        assert kernels.install(model)["kernels"] == expected and (model.blocks[0].mlp.fused_forward is None) == on
+@pytest.mark.parametrize(("fp8", "trials"), [(True, 1), (None, 2)])
+def test_under_fp8_every_kernel_stays_and_is_tried_in_each_precision_that_it_may_run_in(
+    fp8_on_cpu, inline_trials, fp8, trials
+):
+    chosen = choose(cpu_runtime(fp8=fp8, dtype="bfloat16"), config=ModelConfig(2, 128, 2, 2, 32, 128, "SL")).describe()
+    assert chosen["kernels"] == ALL
+    for kernel in choice.WITH_FP8:
+        *others, in_fp8 = (each["error"] for each in chosen["kernel_trials"] if each["kernel"] == kernel)
+        assert len(others) == trials - 1 and max(others, default=0) < trial.TOLERANCE < in_fp8
 
 
 def test_an_edit_to_linear_reaches_training_scoring_and_decoding(edit):
@@ -169,7 +172,7 @@ def test_an_edit_to_linear_reaches_training_scoring_and_decoding(edit):
     trial.randomise(plain)
     maps = {f"{name}.weight" for name, module in plain.named_modules() if isinstance(module, gpt.Linear)}
     edited.load_state_dict({name: each / 2 if name in maps else each for name, each in plain.state_dict().items()})
-    choose_kernels(CONFIG, cpu_runtime(kernels=False), 2, Worker()).install(edited)
+    choose(cpu_runtime(kernels=False)).install(edited)
     tokens = torch.randint(100, (2, 32))
     torch.testing.assert_close(
         *(Passes(each, 2).accumulate(tokens, tokens, torch.tensor(1.0)) for each in (plain, edited))
@@ -216,7 +219,7 @@ def test_a_fused_run_matches_the_plain_one_and_resumes_exactly_without_new_trial
 
 
 def test_trials_reach_a_new_machine_through_the_store(cli, s3, home, inline_trials, monkeypatch):
-    monkeypatch.setattr(fused_choice, "FUSIONS", {"mlp": FUSIONS["mlp"]})
+    monkeypatch.setattr(choice, "FUSIONS", {"mlp": FUSIONS["mlp"]})
     cli.train(**SHORT)
     shutil.rmtree(home)
     assert [each["cached"] for each in runtime_of(cli.train(run_name="second", **SHORT).json)["kernel_trials"]] == [
@@ -273,73 +276,91 @@ def needs_little(module, h):
     return good(module, h)
 
 
-def load_own(kernel, variant, device, compile):
-    return globals()[variant] if variant != "plain" else good
+def load_own(name, kernel, compile):
+    return globals()[name]
 
 
 @pytest.fixture
-def candidates(monkeypatch):
-    """Functions of this file, by name, in place of every fused kernel."""
-
-    def offer(*names):
-        monkeypatch.setattr(fused_choice, "FUSIONS", {"mlp": FUSIONS["mlp"]})
-        monkeypatch.setattr(mlp, "variants", lambda device: dict.fromkeys(names))
-        for module in ("fused_choice", "choice"):
-            monkeypatch.setattr(f"nanochat.model.kernels.{module}.load_variant", load_own)
-
-    return offer
+def offer(monkeypatch):
+    """A function of this file, by name, in place of every fused kernel."""
+    monkeypatch.setattr(choice, "FUSIONS", {"mlp": FUSIONS["mlp"]})
+    return lambda name: monkeypatch.setattr(choice, "load_fused", partial(load_own, name))
 
 
-def outcomes(rows=2, **settings):
-    return {each["variant"]: each for each in choose_kernels(CONFIG, cpu_runtime(**settings), rows, Worker()).trials}
+def outcome(rows=2, **settings):
+    return choose(cpu_runtime(**settings), rows).trials[-1]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_planted_faults_fail_the_trial(candidates, inline_trials, dtype):
-    candidates("wrong_gradient", "wrong_weight_gradient", "one_wrong_position", "good")
-    results = outcomes(rows=128, dtype=dtype)  # so many that one position is lost in the norm of all
-    assert "gradient for argument 1 is off" in results["wrong_gradient"]["problem"]
-    assert "gradient for down.weight is missing" in results["wrong_weight_gradient"]["problem"]
-    assert "output is off" in results["one_wrong_position"]["problem"]
-    assert [name for name in results if results[name]["chosen"]] == ["good"]
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [
+        ("wrong_gradient", "gradient for argument 1 is off"),
+        ("wrong_weight_gradient", "gradient for down.weight is missing"),
+        ("one_wrong_position", "output is off"),
+    ],
+)
+def test_planted_faults_fail_the_trial_for_good(offer, inline_trials, dtype, name, problem):
+    offer(name)
+    first, second = (outcome(rows=128, dtype=dtype) for _ in range(2))  # so many that the norm of all hides one
+    assert problem in first["problem"] and not first["chosen"] and second == first | {"cached": True}
 
 
-def test_a_trial_that_runs_out_of_memory_halves_its_batch(candidates, inline_trials):
-    candidates("needs_little")
-    assert outcomes(rows=8)["needs_little"].items() >= {"rows": 2, "chosen": True}.items()
+def test_a_trial_that_runs_out_of_memory_halves_its_batch(offer, inline_trials):
+    offer("needs_little")
+    assert outcome(rows=8).items() >= {"rows": 2, "chosen": True}.items()
 
 
-def test_a_trial_is_compiled_if_training_is_and_a_failure_to_compile_moves_on(candidates, inline_trials, monkeypatch):
+def test_a_trial_is_compiled_if_training_is(offer, inline_trials, monkeypatch):
     def backend(graph, inputs):
-        if "linear(" not in graph.code or "detach" in graph.code:
-            raise RuntimeError("ptxas failed")
-        return graph
+        raise RuntimeError("ptxas failed")
 
-    candidates("wrong_gradient", "good")
+    offer("good")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    results = outcomes(compile=True)
-    assert "ptxas failed" in results["wrong_gradient"]["problem"] and results["good"]["chosen"]
+    assert "ptxas failed" in outcome(compile=True)["problem"] and outcome(compile=False)["chosen"]
+
+
+@pytest.fixture
+def gpu_clock(monkeypatch):
+    """CUDA's events on a stand-in for a stream, which waits for the host unless it has work queued."""
+    clock = SimpleNamespace(host=0.0, gpu=0.0)
+
+    def queue(gpu_ms, host_ms=0.0):
+        clock.host += host_ms
+        clock.gpu = max(clock.gpu, clock.host) + gpu_ms
+        return clock.gpu
+
+    class Event(SimpleNamespace):
+        def record(self):
+            self.at = queue(0)
+
+        def synchronize(self):
+            clock.host = clock.gpu
+
+        def elapsed_time(self, end):
+            return end.at - self.at
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: queue(cycles / 2e6))
+    return queue
 
 
 @pytest.mark.parametrize(
-    ("kernels", "ms", "winner"),
-    [(None, [3, 4, 2], "needs_little"), (None, [1, 4, 2], "plain"), (True, [1, 2, 4], "good")],
+    ("kernels", "ms", "plain_ms", "chosen"), [(None, 1, 2, True), (None, 1.98, 2, False), (True, 3, 2, True)]
 )
-def test_the_fastest_wins_and_must_beat_the_plain_code(candidates, inline_trials, monkeypatch, kernels, ms, winner):
-    candidates("good", "needs_little")
-    monkeypatch.setattr(fused_choice, "interpreting", lambda: False)
+def test_a_kernel_must_beat_the_plain_code_by_a_margin_on_the_gpus_clock_however_busy_the_host(
+    offer, inline_trials, gpu_clock, monkeypatch, kernels, ms, plain_ms, chosen
+):
+    def costing(gpu_ms, host_ms):
+        return lambda *names: lambda *arguments: gpu_clock(gpu_ms, host_ms) and good(*arguments)
+
+    monkeypatch.setattr(choice, "load_fused", costing(ms, host_ms=9))
+    monkeypatch.setattr(choice, "load_rival", costing(plain_ms, host_ms=1))
     monkeypatch.setattr("nanochat.device.runtime._choose_kernels", lambda *arguments: (kernels, ""))
-    monkeypatch.setattr(trial._Case, "ms", lambda *arguments, times=list(ms): times.pop(0))
-    assert [name for name, result in outcomes().items() if result["chosen"]] == [winner]
-
-
-def test_a_halved_batch_wins_no_race(candidates, inline_trials, monkeypatch):
-    candidates("needs_little")
-    monkeypatch.setattr(fused_choice, "interpreting", lambda: False)
-    monkeypatch.setattr("nanochat.device.runtime._choose_kernels", lambda *arguments: (None, ""))
-    monkeypatch.setattr(trial._Case, "ms", lambda *arguments, times=[4, 3]: times.pop(0))
-    results = outcomes(rows=4)
-    assert results["plain"]["chosen"] and results["needs_little"]["ms"] == 6
+    result = outcome()
+    assert result["chosen"] == chosen and (result.get("ms"), result.get("plain_ms")) == (
+        (None, None) if kernels else (ms, plain_ms)
+    )
 
 
 def test_a_worker_is_replaced_when_its_time_is_up():
@@ -350,47 +371,55 @@ def test_a_worker_is_replaced_when_its_time_is_up():
         assert worker.call(os.getpid) != first and not psutil.pid_exists(first)
 
 
-@pytest.mark.slow
-def test_a_run_survives_kernels_that_crash_hang_or_spoil_their_process(cli, candidates, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [
+        ("hangs", "it took over"),
+        pytest.param("segfaults", "Segmentation fault", marks=pytest.mark.slow),
+        pytest.param("spoils_the_process", "illegal memory access", marks=pytest.mark.slow),
+        pytest.param("finds_the_disk_full", "No space", marks=pytest.mark.slow),
+    ],
+)
+def test_a_run_survives_a_trial_that_does_not_end_and_the_next_machine_tries_again(
+    cli, s3, home, offer, monkeypatch, request, name, problem
+):
     def time_is_up_once_it_hangs(pipe, seconds, real=Connection.poll):
-        hung_before = Path("hanging").exists()
-        wait_for(lambda: real(pipe) or (not hung_before and Path("hanging").exists() and Path("hanging").read_text()))
+        wait_for(lambda: real(pipe) or (Path("hanging").exists() and Path("hanging").read_text()))
         return real(pipe)
 
-    candidates("segfaults", "hangs", "spoils_the_process", "good")
-    monkeypatch.setattr(Connection, "poll", time_is_up_once_it_hangs)
-    result = cli.train(**SHORT)
-    problems = [each.get("problem") for each in runtime_of(result.json)["kernel_trials"]]
-    assert "Segmentation fault" in problems[0] and "it took over" in problems[1]
-    assert "illegal memory access" in problems[2] and problems[3] is None
-    assert not psutil.pid_exists(int(Path("hanging").read_text()))
-    assert len([each for each in cli.history().events("warning") if "passed over" in each["message"]]) == 3
+    offer(name)
+    with monkeypatch.context() as patch:
+        patch.setattr(Connection, "poll", time_is_up_once_it_hangs)
+        result = cli.train(**SHORT)
+    assert problem in runtime_of(result.json)["kernel_trials"][0]["problem"] and "passed over" in result.err
+    assert name != "hangs" or not psutil.pid_exists(int(Path("hanging").read_text()))
+    assert not list(home.glob("compiled/*/trials/*"))
 
-    monkeypatch.delattr(Worker, "call")
-    again = runtime_of(cli.train(run_name="again", **SHORT).json)
-    assert [each.get("problem") for each in again["kernel_trials"]] == problems and again["kernels"] == "mlp"
+    shutil.rmtree(home)
+    offer("good"), request.getfixturevalue("inline_trials")
+    assert runtime_of(cli.train(run_name="again", **SHORT).json)["kernels"] == "mlp"
 
 
 def test_trials_that_there_was_no_time_for_or_whose_record_is_damaged_are_made_next_time(
-    candidates, inline_trials, monkeypatch, home
+    offer, inline_trials, monkeypatch, home
 ):
-    candidates("good")
+    offer("good")
     with monkeypatch.context() as patch:
         patch.setattr(referee, "ALL_TRIALS_S", 0)
-        assert "used up" in outcomes()["good"]["problem"]
-    assert "cached" not in outcomes()["good"] and outcomes()["good"]["cached"]
+        assert "used up" in outcome()["problem"]
+    assert "cached" not in outcome() and outcome()["cached"]
     (record,) = home.glob("compiled/*/trials/*.json")
     for damage in ("", "[]", record.read_text().replace("rows", "rowz")):
         record.write_text(damage)
-        assert "cached" not in outcomes()["good"]
-    assert "cached" not in outcomes(rows=3)["good"]
+        assert "cached" not in outcome()
+    assert "cached" not in outcome(rows=3)
 
 
 def test_an_edit_that_only_the_real_device_runs_gets_a_new_trial_and_others_do_not(edit, inline_trials, monkeypatch):
     def first_trial():
-        return choose_kernels(CONFIG, cpu_runtime(), 1, Worker()).trials[0]
+        return choose().trials[-1]
 
-    monkeypatch.setattr(fused_choice, "FUSIONS", {"mlp": FUSIONS["mlp"]})
+    monkeypatch.setattr(choice, "FUSIONS", {"mlp": FUSIONS["mlp"]})
     assert first_trial()["chosen"]
     edit("x + self.mlp(rms(x))", "x + 2 * self.mlp(rms(x))", RELU2 + ")", RELU2 + ")  # Primer")
     assert first_trial()["cached"]
@@ -398,28 +427,22 @@ def test_an_edit_that_only_the_real_device_runs_gets_a_new_trial_and_others_do_n
     assert "output is off" in first_trial()["problem"]
 
 
-def test_what_is_the_machines_fault_is_not_held_against_a_kernel(candidates, home):
-    candidates("finds_the_disk_full")
-    assert "No space" in outcomes()["finds_the_disk_full"]["problem"]
-    assert not list(home.glob("compiled/*/trials/*"))
-
-
-def test_doctor_tries_failed_kernels_again(cli, candidates, inline_trials, monkeypatch):
+def test_doctor_tries_failed_kernels_again(cli, offer, inline_trials, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    candidates("good")
+    offer("good")
     with monkeypatch.context() as patch:
         patch.setitem(globals(), "good", wrong_weight_gradient)
         assert runtime_of(cli.train(**SHORT).json)["kernels"] == "none"
-    assert cli("doctor", "--json", *flags(cli.settings | SHORT)).json["checks"]["kernels"]["detail"] == "mlp (good)"
+    assert cli("doctor", "--json", *flags(cli.settings | SHORT)).json["checks"]["kernels"]["detail"] == "mlp"
     assert runtime_of(cli.train(run_name="after", **SHORT).json)["kernels"] == "mlp"
 
 
-def test_a_signal_during_a_trial_ends_the_run_and_its_worker_and_blames_no_kernel(cli, candidates, home, monkeypatch):
+def test_a_signal_during_a_trial_ends_the_run_and_its_worker_and_blames_no_kernel(cli, offer, home, monkeypatch):
     def interrupt(*arguments):
         wait_for(lambda: Path("hanging").exists() and Path("hanging").read_text())
         signal.raise_signal(signal.SIGTERM)
 
-    candidates("hangs", "good")
+    offer("hangs")
     monkeypatch.setattr("nanochat.tracking.tracker.Tracker.go_live", interrupt)
     result = cli.train(**SHORT)
     assert result.code == 75 and "passed over" not in result.err
@@ -431,7 +454,9 @@ def test_a_model_that_does_not_compile_with_its_kernels_trains_without_them(
     cli, inline_trials, monkeypatch, fp8_on_cpu, fp8
 ):
     def backend(graph, inputs):
-        if "resid_lambda" in graph.code and "autograd_function_apply" in graph.code:  # a whole block, not a trial
+        if (
+            "resid_lambda" in graph.code and graph.code.count("autograd_function_apply(") > 1
+        ):  # a whole block, not a trial
             raise RuntimeError("a bug in the compiler")
         return graph
 
@@ -439,6 +464,13 @@ def test_a_model_that_does_not_compile_with_its_kernels_trains_without_them(
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     monkeypatch.setattr("nanochat.train.warmup.rehearse", lambda *arguments: None)
     result = cli.train(compile=1, fp8=fp8, **SHORT)
-    assert "goes on without them" in result.err
+    assert "and none fused" in result.err
     assert runtime_of(result.json)["kernels"] == "none"
     assert result.json["loss"] == pytest.approx(cli.train(run_name="plain", kernels=0, **SHORT).json["loss"], abs=1e-5)
+
+
+def test_each_fallback_is_simpler_and_the_last_is_plain_pytorch():
+    kernels, tried = Kernels("flex", {"": "cross_entropy", "blocks.0.mlp": "mlp"}), []
+    while kernels := kernels.simpler():
+        tried.append((kernels.attention, kernels.stand_ins))
+    assert tried == [("torch-flash", {"": "chunked_loss"}), ("sdpa", {"": "chunked_loss"})]

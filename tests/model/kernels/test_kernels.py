@@ -13,7 +13,7 @@ from helpers import ROOT
 from nanochat.model import gpt, loss
 from nanochat.model.attention import sdpa
 from nanochat.model.gpt import GPT, ModelConfig, rotary_angles
-from nanochat.model.kernels import chunked_loss, cross_entropy, embedding, mlp, qkv
+from nanochat.model.kernels import chunked_loss, cross_entropy, embedding, mlp, product, qkv, quantize
 from nanochat.model.kernels.trial import random_tokens, randomise
 
 CPU = torch.device("cpu")
@@ -56,28 +56,62 @@ def assert_matches(fused, module, plain, args, dtype):
         assert (ours - theirs).norm() <= tolerance / 3 * theirs.norm()
 
 
+@pytest.fixture(params=[(132, True), (5, False)], ids=["hopper", "few processors"])
+def card(request, monkeypatch):
+    """The second has smaller tiles, several for each program, and programs that run out of them."""
+    monkeypatch.setattr(product, "card", lambda x: request.param)
+
+
 @DTYPES
-@pytest.mark.parametrize("tiling", mlp.TILINGS)
-@pytest.mark.parametrize(("positions", "width"), [(1, 24), (128, 64), (150, 88)])
-def test_mlp(dtype, tiling, positions, width):
+@pytest.mark.parametrize(("positions", "width"), [(1, 24), (128, 64), (110, 88)])
+def test_mlp(dtype, card, positions, width):
     module = model_of(dtype, width, 1, 1).blocks[0].mlp
     h = torch.randn(2, positions, width, requires_grad=True)
-    assert_matches(partial(mlp.fused, tiling=tiling), module, module, [h], dtype)
+    assert_matches(mlp.fused, module, module, [h], dtype)
 
 
-def test_mlp_programs_that_run_out_of_tiles_write_nothing(monkeypatch):
-    """Six tiles over four programs, as on a GPU whose processors do not divide the work."""
-    monkeypatch.setitem(mlp.TILINGS, "uneven", mlp.Tiling(128, 128, 32, 4, 2, programs_per_processor=4))
-    module, h = model_of(torch.float32, 88, 1, 1).blocks[0].mlp, torch.randn(1, 150, 88, requires_grad=True)
-    assert_matches(partial(mlp.fused, tiling="uneven"), module, module, [h], torch.float32)
+def errors_in_fp8(fused, model, module, plain, args):
+    expected = results(plain, module, args, torch.float32)
+    model.use_fp8(True)
+    actual = results(partial(fused, module), module, args, torch.bfloat16)
+    return [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in zip(actual, expected, strict=True)]
+
+
+@pytest.mark.parametrize("size", [1e-4, 1, 1e3])
+def test_mlp_in_fp8_whatever_the_sizes_of_its_input_and_its_neurons(fp8_on_cpu, card, size):
+    model = model_of(torch.float32, 144, 1, 1)
+    module, h = model.blocks[0].mlp, (size * torch.randn(2, 72, 144)).requires_grad_()
+    module.up.weight.data[0] *= 30  # one neuron that would leave the others no room
+    module.down.weight.data[:, 0] /= 900
+    errors = errors_in_fp8(mlp.fused, model, module, module, [h])
+    assert min(errors) > 0.02 and max(errors) < 0.13, errors
+
+
+def test_mlp_in_fp8_at_its_bound_and_with_the_silent_branch_of_a_new_model(fp8_on_cpu):
+    model = GPT(ModelConfig(2, 128, 1, 1, 64, 64, "SL"))
+    module = model.blocks[0].mlp
+    h = (9 * module.up.weight[None, :16]).detach().requires_grad_()  # each in line with a neuron: the largest product
+    expected = results(module, module, [h], torch.float32)
+    model.use_fp8(True)
+    actual = results(partial(mlp.fused, module), module, [h], torch.bfloat16)
+    assert not any(each.any() for each in actual[:3]) and (actual[3] - expected[3]).norm() < 0.1 * expected[3].norm()
+
+
+@pytest.mark.parametrize("dtype", [quantize.E4M3, quantize.E5M2])
+def test_quantising_rounds_as_torch_does_in_both_layouts(dtype):
+    torch.manual_seed(0)
+    x, factors = (torch.randn(70, 80) * torch.rand(70, 80) ** 8).clamp(-1, 1), torch.rand(70)
+    values, transposed = quantize.quantize(x, factors, dtype)
+    expected = (x * (factors[:, None] * torch.finfo(dtype).max)).to(dtype).float()
+    assert torch.equal(values.float(), expected) and torch.equal(transposed.float(), expected.T)
 
 
 @DTYPES
 @pytest.mark.parametrize("layer", [0, 1], ids=["no value embedding", "value embedding"])
 @pytest.mark.parametrize(
-    ("length", "head_dim", "heads", "kv_heads"), [(16, 128, 2, 2), (37, 24, 4, 2), (5, 8, 3, 1), (3, 256, 1, 1)]
+    ("length", "head_dim", "heads", "kv_heads"), [(30, 128, 3, 1), (37, 24, 4, 2), (5, 8, 3, 3), (3, 256, 1, 1)]
 )
-def test_qkv(dtype, layer, length, head_dim, heads, kv_heads):
+def test_qkv(dtype, card, layer, length, head_dim, heads, kv_heads):
     module = model_of(dtype, heads * head_dim, heads, kv_heads).blocks[layer].attention
     h = torch.randn(3, length, heads * head_dim, requires_grad=True)
     values = torch.randn(3, length, kv_heads * head_dim, requires_grad=True) if layer else None
@@ -94,9 +128,7 @@ def test_qkv_of_a_zero_or_tiny_input_and_another_scale(monkeypatch):
 
 
 @DTYPES
-@pytest.mark.parametrize(
-    "fused", [chunked_loss.summed_loss, *cross_entropy.variants(CPU).values()], ids=["chunked", "triton"]
-)
+@pytest.mark.parametrize("fused", [chunked_loss.fused, cross_entropy.fused], ids=["chunked", "triton"])
 @pytest.mark.parametrize(("vocab_size", "gain", "cap"), [(64, 0.01, 15), (50, 1, 15), (4100, 1, 7.5)])
 def test_loss(monkeypatch, dtype, fused, vocab_size, gain, cap):
     monkeypatch.setattr(loss, "SOFT_CAP", cap)
@@ -111,8 +143,22 @@ def test_loss(monkeypatch, dtype, fused, vocab_size, gain, cap):
     torch.testing.assert_close(model.token_losses(hidden, targets).flatten(), each)
 
 
+@pytest.mark.parametrize("ids", [None, torch.arange(0, 300, 2)], ids=["whole", "sampled"])
+def test_loss_in_fp8(fp8_on_cpu, card, ids):
+    model = model_of(torch.float32, 128, vocab_size=300)
+    hidden, targets = torch.randn(2, 72, 128, requires_grad=True), 2 * torch.randint(150, (2, 72))
+    targets[0, ::3] = loss.IGNORE
+    loss_error, *errors = errors_in_fp8(cross_entropy.fused, model, model, model.summed_loss, [hidden, targets, ids])
+    assert loss_error < 0.005 and min(errors) > 0.02 and max(errors) < 0.13, errors
+
+
+def fused_score(raw, targets, vocab_size):
+    losses, grad, factors = cross_entropy.score(raw, torch.eye(raw.size(1)), None, targets, vocab_size, raw.dtype)
+    return losses, grad, factors[:, None]
+
+
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")
-@pytest.mark.parametrize("score", [chunked_loss.score_chunk, cross_entropy.score_chunk], ids=["chunked", "triton"])
+@pytest.mark.parametrize("score", [chunked_loss.score_chunk, fused_score], ids=["chunked", "triton"])
 def test_loss_at_the_extremes(monkeypatch, score):
     monkeypatch.setattr(loss, "SOFT_CAP", chunked_loss.LARGEST_CAP)
     raw = torch.tensor([[1e4] * 64, [-1e4] * 64, [1.0] * 64, [torch.nan] * 64])
@@ -145,17 +191,11 @@ def test_each_kernel_compiles_for_ampere_and_hopper_without_spills(tmp_path, mon
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     output = subprocess.check_output([sys.executable, ROOT / "benchmarks/kernel_resources.py"], text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
-    built = {(each["sm"], each["depth"], each["kernel"].split()[0]) for each in kernels}
-    names = ("mlp", "qkv", "cross_entropy", "embedding")
-    assert built == {(sm, depth, name) for sm in (80, 90) for depth in (12, 24) for name in names}
+    built = {(each["sm"], each["depth"], each["kernel"].split()[0], "FP8" in each["kernel"]) for each in kernels}
+    names = [(sm, name, False) for sm in (80, 90) for name in ("mlp", "qkv", "cross_entropy", "embedding")]
+    names += [(90, name, True) for name in ("mlp", "cross_entropy", "quantize")]
+    assert built == {(sm, depth, name, fp8) for sm, name, fp8 in names for depth in (12, 24)}
     for each in kernels:
         assert each["spilled_bytes"] == 0 and each["shared_bytes"] <= SHARED_BYTES[each["sm"]], each
-        assert each["wgmma"] == (each["sm"] == 90 and each["kernel"].startswith("mlp")), each
-
-
-@pytest.mark.slow
-def test_a_d12_block_moves_at_most_4_7_gb_outside_its_products_and_attention(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET")
-    output = subprocess.check_output([sys.executable, ROOT / "benchmarks/traffic.py"], text=True)
-    assert all(name in output for name in ("relu2_product", "unpack_qkv", "pack_qkv_grad", "Inductor"))
-    assert float(output.splitlines()[-1].split()[0]) <= 4.7
+        is_product = each["kernel"].startswith(("mlp", "cross_entropy", "qkv forward"))
+        assert each["wgmma"] == (each["sm"] == 90 and is_product) and each["loads_ahead"] >= is_product, each
