@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 class Cache:
     """Entries are folders, whole once they hold a manifest."""
 
-    def __init__(self, store: Store | None = None) -> None:
+    def __init__(self, store: Store | None = None, attempt: str = "") -> None:
+        """An attempt's processes give the same `attempt`, and so trust each other's checks, but no earlier one."""
+        self.attempt = attempt
         self.local, self.shared = LocalStore(home()), store if store and store.remote else None
         self._used: dict[str, float] = {}  # with the seconds that making each took here
         self._damaged_in_shared: set[str] = set()

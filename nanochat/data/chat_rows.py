@@ -74,7 +74,7 @@ def prepare_chat(source: ChatSource, tokenizer: Tokenizer, context: int, cache: 
                 spool.pack(numbers, seed, folder)
 
             def read(folder: Path) -> tuple[rows.Rows, dict[str, Any]]:
-                return rows.open_rows(folder, None), json.loads((folder / TALLY).read_bytes())
+                return rows.open_rows(folder, None, cache.attempt), json.loads((folder / TALLY).read_bytes())
 
             return cache.get([f"{entry}/{name}"], read, f"{entry}/{name}", write)
 

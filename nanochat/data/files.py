@@ -18,7 +18,7 @@ from nanochat.data.readers.columns import NoSuchColumn
 from nanochat.data.readers.text_file import Notes
 from nanochat.errors import StoreUnavailable, UserError
 from nanochat.store.run import ATTEMPTS
-from nanochat.store.storage import LocalStore, file_sha256, fingerprint, retry
+from nanochat.store.storage import LocalStore, file_sha256, fingerprint, locked, retry
 
 PATIENCE_S = 60
 DOWNLOADS_AT_ONCE = 8
@@ -63,7 +63,9 @@ class File:
             status, known = self.path.stat(), LocalStore(home() / "file-hashes")
             key = fingerprint(self.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
             if not (known.root / key).exists():
-                known.write(key, file_sha256(self.path).encode())
+                with locked(home() / "file-hashes.lock"):  # a run's processes all ask at once
+                    if not (known.root / key).exists():
+                        known.write(key, file_sha256(self.path).encode())
             return known.read(key).decode()
         except PermissionError as error:
             raise UserError(f"{error.filename} cannot be opened ({error.strerror}). Mend its permissions.") from error

@@ -82,16 +82,14 @@ def prepare(
     tokenizer: Tokenizer | None = None,
 ) -> Data:
     cache, context, how = cache or Cache(), experiment.max_seq_len, source.packing(experiment)
-    with one_process_at_a_time():
+    with one_process_at_a_time():  # throughout, so that only one of them checks the text
         tokenizer, survey = tokenizer or _tokenizer(cache, source, experiment.vocab_size, progress), {}
         if isinstance(source.train, CorpusSplit):
             survey = _survey(cache, source.train, tokenizer, progress)
             advice.report_reading(source.data, survey)  # also where the text itself was not read
             advice.check_size(survey["train_tokens"], context, plan)
-    validation = prepare_validation(
-        source.validation, tokenizer, context, experiment.eval_tokens // context, progress, cache
-    )
-    with one_process_at_a_time():
+        split, count = source.validation, experiment.eval_tokens // context
+        validation = _rows(cache, split, tokenizer, context, count, _held_out(split), progress, "pack validation")
         train = _rows(cache, source.train, tokenizer, context, plan.tokens // context, how, progress)
     if train.repeated_documents and not (survey and how == "keep"):
         log.warning(
@@ -105,10 +103,13 @@ def prepare(
 def prepare_validation(
     split: Split, tokenizer: Encoder, context: int, count: int, progress: Progress, cache: Cache
 ) -> Rows:
-    """Never as `--packing` says, so that runs which differ in that are scored on the same rows."""
     with one_process_at_a_time():
-        how = "once" if isinstance(split, CorpusSplit) else "crop"
-        return _rows(cache, split, tokenizer, context, count, how, progress, "pack validation")
+        return _rows(cache, split, tokenizer, context, count, _held_out(split), progress, "pack validation")
+
+
+def _held_out(split: Split) -> str:
+    """How it is packed. Never as `--packing` says, so that runs which differ in that are scored on the same rows."""
+    return "once" if isinstance(split, CorpusSplit) else "crop"
 
 
 def check_local_text(source: Source) -> None:
@@ -202,7 +203,7 @@ def _rows(
             rows.write_rows(folder, packed, count, tokenizer.vocab_size, split.documents(), what, progress)
 
     candidates = [f"{family}/{size}" for size in long_enough]
-    return cache.get(candidates, lambda folder: rows.open_rows(folder, count), f"{family}/{count}", write)
+    return cache.get(candidates, lambda at: rows.open_rows(at, count, cache.attempt), f"{family}/{count}", write)
 
 
 @contextmanager

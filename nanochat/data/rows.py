@@ -17,6 +17,7 @@ from nanochat.store.storage import atomic_path, file_sha256, json_bytes
 
 FORMAT = 1
 TOKENS, COUNTS = "tokens.bin", "counts.bin"
+_VERIFIED = ".verified"  # hidden, so that it is never shared
 _STRETCHES = 256
 _COUNT_TYPE = np.dtype([("documents", "<u4"), ("repeated", "<u4"), ("tokens", "<u8")])
 
@@ -74,23 +75,37 @@ def write_rows(
         path.write_bytes(json_bytes(manifest))
 
 
-def open_rows(folder: Path, count: int | None) -> Rows:
-    """The first `count` rows, or all. Damage raises OSError, ValueError or KeyError."""
+def open_rows(folder: Path, count: int | None, attempt: str = "") -> Rows:
+    """The first `count` rows, or all. Damage raises OSError, ValueError or KeyError.
+
+    Of the processes that name the same `attempt`, only the first reads the whole file.
+    """
     manifest = json.loads((folder / MANIFEST).read_bytes())
     require_format(manifest["format"], FORMAT, str(folder))
     shape = (manifest["rows"], manifest["row_length"])
     tokens = np.memmap(folder / TOKENS, manifest["dtype"], mode="r", shape=shape)[:count]
 
-    digest = hashlib.sha256()
-    with (folder / TOKENS).open("rb") as file:  # read rather than mapped, so that memory stays level
-        while chunk := file.read(min(2**22, tokens.nbytes - file.tell())):
-            digest.update(chunk)
-        sha256 = digest.hexdigest()
-        while chunk := file.read(2**22):
-            digest.update(chunk)
-    if {TOKENS: digest.hexdigest(), COUNTS: file_sha256(folder / COUNTS)} != manifest["sha256"]:
-        raise ValueError("a checksum is wrong")
+    note, reader = folder / _VERIFIED, f"{attempt} {len(tokens)}"
+    noted, _, sha256 = note.read_text().partition("\n") if attempt and note.exists() else ("", "", "")
+    if noted != reader:
+        sha256 = _verify(folder, manifest["sha256"], tokens.nbytes)
+        if attempt:
+            note.write_text(f"{reader}\n{sha256}")
 
     counts = np.fromfile(folder / COUNTS, _COUNT_TYPE, len(tokens))
     documents, repeated, source_tokens = (int(counts[name].sum()) for name in ("documents", "repeated", "tokens"))
     return Rows(tokens, sha256, documents, repeated, source_tokens, manifest["corpus_documents"], folder / TOKENS)
+
+
+def _verify(folder: Path, expected: dict[str, str], used_bytes: int) -> str:
+    """Returns the hash of the part that is used."""
+    digest = hashlib.sha256()
+    with (folder / TOKENS).open("rb") as file:  # read rather than mapped, so that memory stays level
+        while chunk := file.read(min(2**22, used_bytes - file.tell())):
+            digest.update(chunk)
+        sha256 = digest.hexdigest()
+        while chunk := file.read(2**22):
+            digest.update(chunk)
+    if {TOKENS: digest.hexdigest(), COUNTS: file_sha256(folder / COUNTS)} != expected:
+        raise ValueError("a checksum is wrong")
+    return sha256

@@ -70,7 +70,7 @@ class Job:
         assert isinstance(self.source, Source)
         tokenizer = self.origin.tokenizer if self.origin else None
         data = prepare(self.source, self.experiment, self.plan, progress, cache, tokenizer)
-        if self.origin:
+        if self.origin and self.runtime.ranks.leader:
             self.origin.warn_of_repeats(data, self.source.identity, self.first_step)
         return data
 

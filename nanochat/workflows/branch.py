@@ -90,19 +90,21 @@ def _branch_of(source: Checkpoint, history: History | None, given: Settings, exe
 
 def make_job(experiment: Experiment, execution: Execution, ranks: Ranks) -> job.Job:
     made = job.make_job(experiment, execution, bucket_opener(execution), ranks)
-    return replace(made, origin=find_origin(execution)) if execution.from_ else made
+    return replace(made, origin=find_origin(execution, ranks.leader)) if execution.from_ else made
 
 
-def find_origin(execution: Execution) -> Origin:
+def find_origin(execution: Execution, check: bool = True) -> Origin:
     if history := _saved_branch(execution):
         tokenizer = from_newest_whole(history.record["name"], execution.store, Checkpoint.tokenizer)[1]
         return Origin(history.record["parent"], None, tokenizer)
-    return origin_at(str(execution.from_), execution.store)
+    return origin_at(str(execution.from_), execution.store, check)
 
 
-def origin_at(name: str, store: str | None) -> Origin:
+def origin_at(name: str, store: str | None, check: bool) -> Origin:
+    """Checking fetches all the weights, so one of a run's processes does it."""
     source, history = _find(name, store)
-    checked_model(source)  # an edit may be the very thing to try, so that is only a warning
+    if check:
+        checked_model(source)  # an edit may be the very thing to try, so that is only a warning
     meta = source.meta()
     parent = Parent(
         name=meta["run"],

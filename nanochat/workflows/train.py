@@ -1,6 +1,7 @@
 """A run from top to bottom: check, claim, data, state, loop, report. Every rank runs this; `leader.py` has the rest."""
 
 import traceback
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -58,7 +59,7 @@ def _work(job: Job, context: RankContext, store: Store, leader: Leader | None, t
 
     # The data, with the kernel trials and compilation going on meanwhile.
     context.record("phase", name="data")
-    cache = Cache(store)
+    cache = Cache(store, ranks.from_leader(uuid.uuid4().hex))
     with ranks.together(patient=True), stop.interruptible():
         job = job.with_data(cache, terminal.progress)
         if leader:
