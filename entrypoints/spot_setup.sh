@@ -26,7 +26,8 @@ retry() {  # an index that is away for a moment should not end the job
 }
 command -v uv >/dev/null || retry python3 -m pip install --quiet --user uv
 retry uv venv --quiet --allow-existing --python 3.11 "$venv"
-retry uv pip install --quiet --python "$venv/bin/python" --only-binary :all: --requirements pyproject.toml
+# Bytecode is compiled here on all cores, and not on one by the first import.
+retry uv pip install --quiet --python "$venv/bin/python" --only-binary :all: --compile-bytecode --requirements pyproject.toml
 
 if [[ $needs_gpu && -n ${FLASH_ATTN_3:-} ]]; then  # a prebuilt wheel or nothing: building takes half an hour
   timeout 3m uv pip install --quiet --python "$venv/bin/python" --only-binary :all: --no-deps \

@@ -119,6 +119,12 @@ def test_setup_tries_a_failed_download_again(on_vm, tmp_path):
     assert on_vm("setup", SETTINGS="--device cpu").exits_with(0) and (tmp_path / "tried").exists()
 
 
+def test_setup_has_uv_compile_bytecode(on_vm):
+    on_vm.tool("uv", 'echo "$@"')
+    job = on_vm("setup", SETTINGS="--device cpu")
+    assert job.exits_with(0) and "--compile-bytecode --requirements pyproject.toml" in job.output
+
+
 def test_the_job_spans_the_nodes_that_skypilot_names(on_vm):
     on_vm.tool("python", 'echo "$@"')
     job = on_vm("run", SKYPILOT_NUM_NODES="2", SKYPILOT_NODE_RANK="1", SKYPILOT_NODE_IPS="127.0.0.1\n127.0.0.2")
