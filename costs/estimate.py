@@ -13,14 +13,35 @@ from costs.transfer import route
 # The community's d12 baseline, not reproduced by us: dense bf16 peak, and MFU with and without short windows.
 # On the A100 only full windows were published.
 PUBLISHED = {"H100": (989e12, {True: 0.419, False: 0.463}), "A100": (312e12, {False: 0.59})}
+# The mean step on one H100 by preset and FP8, as benchmarks/whole_step.py projects it. No GPU has measured these.
+PROJECTED_STEP_S = {
+    ("h100_d12", False): 0.80,
+    ("h100_d12", True): 0.73,
+    ("h100_d12_fast", False): 0.75,
+    ("h100_d12_fast", True): 0.70,
+}
+UNMEASURED = "no GPU run has been measured"
 # Assumptions, wherever the user has measured nothing.
 VM_SETUP_S, COMPILE_S, SAVE_S = 300.0, 90.0, 15.0
+DOWNLOAD_BYTES_PER_S = {"vm": 1e8, "own": 2e7}
+TOKENIZER_CHARS_PER_S = {"vm": 25e6, "own": 10e6}  # the second is near what two cores measured
 PACKED_TOKENS_PER_S = {"vm": 8e6, "own": 3e6}
 MANY_GPU_EFFICIENCY = 0.9
 EVAL_SHARE = 1 / 3  # of a training token's time: no backward pass
 CONTROLLER_PER_HOUR, CONTROLLER_IDLE_S = 0.25, 600.0  # a managed job's, by SkyPilot's documentation
 COMPILE_CACHE_BYTES = 5e7
 ALIKE_WITHIN = 4  # times the FLOPs a token; a model further off says little of this one's speed
+
+
+@dataclass(frozen=True)
+class TextWork:
+    """What a new machine has to do before it has its rows."""
+
+    download_bytes: float = 0.0
+    from_s3: bool = False  # which charges for that download
+    tokenizer_chars: float = 0.0
+    packed_tokens: float = 0.0
+    stored_bytes: float = 0.0  # of rows that it fetches from the store
 
 
 @dataclass(frozen=True)
@@ -34,6 +55,8 @@ class Workload:
     checkpoint_bytes: float = 0.0
     rows_bytes: float = 0.0
     saves_by_step: int = 0  # before the last
+    text: TextWork = TextWork()
+    projected_flops_per_s: float | None = None  # on one H100, if the projection covers these settings
 
 
 @dataclass(frozen=True)
@@ -62,6 +85,12 @@ def published_speed(gpu: str, gpus: int, work: Workload) -> Speed | None:
     return _on_gpus(speed, gpus)
 
 
+def projected_speed(gpu: str, gpus: int, work: Workload) -> Speed | None:
+    if gpu.removesuffix("-80GB") != "H100" or not work.projected_flops_per_s:
+        return None
+    return _on_gpus(Speed(gpu, 1, work.projected_flops_per_s, f"projected; {UNMEASURED}"), gpus)
+
+
 def project(
     work: Workload, speed: Speed, price: float | None, preemptions_per_hour: float, cloud: str | None = None
 ) -> dict[str, Any]:
@@ -73,22 +102,29 @@ def project(
     saves = max(math.ceil(training_s / every_s - (1 if work.save_every_s else 1.5)), 0)  # before the last
     if work.saves_by_step > saves:
         saves, every_s = work.saves_by_step, training_s / (work.saves_by_step + 1)
+    text, where = work.text, "vm" if cloud else "own"
+    packing_s, tokenizer_s = (
+        text.packed_tokens / PACKED_TOKENS_PER_S[where],
+        text.tokenizer_chars / TOKENIZER_CHARS_PER_S[where],
+    )
+    rows_s = text.download_bytes / DOWNLOAD_BYTES_PER_S[where] + packing_s + text.stored_bytes / way.bytes_per_s
+    rows_fetched = text.stored_bytes + text.download_bytes * text.from_s3
     parts = {
         "setup": speed.setup_s,
-        "data": work.steps * work.batch_tokens / PACKED_TOKENS_PER_S["vm" if cloud else "own"],
-        "compile": speed.compile_s,
+        "data": tokenizer_s + rows_s,
+        "compile": max(speed.compile_s - tokenizer_s - rows_s, 0.0),  # it goes on beside the data
         "training": training_s,
         "evaluation": work.eval_tokens * token_s * speed.eval_share,
         "checkpointing": speed.save_s + saves * saving.pause_s,
     }
 
-    # What a new machine must make again, and what it fetches instead.
-    restart_s, shared = speed.setup_s, 0.0
-    for size, seconds in ((work.rows_bytes, parts["data"]), (COMPILE_CACHE_BYTES, parts["compile"])):
-        if way.worth_sharing(size, seconds, price):
-            shared += size
-        else:
-            restart_s += seconds
+    # What a new machine must make again, and what it fetches instead. The tokenizer is always shared.
+    shared, fetched_again, compile_s = 0.0, rows_fetched, speed.compile_s
+    if packing_s and way.worth_sharing(work.rows_bytes, packing_s, price):
+        shared, fetched_again, rows_s = work.rows_bytes, work.rows_bytes, work.rows_bytes / way.bytes_per_s
+    if way.worth_sharing(COMPILE_CACHE_BYTES, compile_s, price):
+        shared, fetched_again, compile_s = shared + COMPILE_CACHE_BYTES, fetched_again + COMPILE_CACHE_BYTES, 0.0
+    restart_s = speed.setup_s + max(rows_s, compile_s)
 
     # A stretch between saves is begun again after each loss, and a start-up after any interruption.
     loss_rate = saving.losses_per_hour / 3600 if cloud else 0.0
@@ -102,17 +138,18 @@ def project(
     noticed = restarts * (1 - CRASHES_PER_HOUR / 3600 / rate) if saving.notice_s else 0.0
     resumes = noticed * saving.fits_notice
     resumes += (restarts - resumes) * (1 - stretches[0] / training_s)  # in the first stretch there is no checkpoint
-    sent, fetched = (1 + saves + noticed) * work.checkpoint_bytes + shared, resumes * work.checkpoint_bytes
-    transfer_usd = way.dollars(sent, fetched + restarts * shared)
+    sent = (1 + saves + noticed) * work.checkpoint_bytes + shared
+    fetched = rows_fetched + restarts * fetched_again + resumes * work.checkpoint_bytes
+    transfer_usd = way.dollars(sent, fetched)
 
     wall_s = sum(parts.values())
     controller_usd = (wall_s + CONTROLLER_IDLE_S) / 3600 * CONTROLLER_PER_HOUR if cloud else 0.0
     return {
-        "step_s": work.batch_tokens * token_s,
+        "step_s": round(work.batch_tokens * token_s, 12),
         "wall_s": wall_s,
         "cost_usd": total([dollars(wall_s, price), transfer_usd or 0.0, controller_usd]),
         "transfer_usd": transfer_usd,
-        "transfer_gb": (sent + fetched + restarts * shared) / 1e9 if cloud else 0.0,
+        "transfer_gb": (sent + fetched) / 1e9 if cloud else 0.0,
         "transfer_source": way.source,
         "controller_usd": controller_usd,
         "price_per_hour": price,
@@ -145,13 +182,13 @@ def _offered(
     work: Workload, offers: Sequence[Offer], measured: Sequence[Speed], preemptions: float
 ) -> Iterator[dict[str, Any]]:
     for offer in offers:
-        published = published_speed(offer.gpu, offer.gpus, work)
+        assumed = projected_speed(offer.gpu, offer.gpus, work) or published_speed(offer.gpu, offer.gpus, work)
         own = [each for each in measured if is_card(offer.gpu, each.hardware)]
-        if published:
+        if assumed:
             own = [
                 each for each in own if 1 / ALIKE_WITHIN <= each.flops_per_token / work.flops_per_token <= ALIKE_WITHIN
             ]
-        speed = _on_gpus(min(own, key=lambda each: each.gpus != offer.gpus), offer.gpus) if own else published
+        speed = _on_gpus(min(own, key=lambda each: each.gpus != offer.gpus), offer.gpus) if own else assumed
         for market, price in (("spot", offer.spot), ("on-demand", offer.on_demand)):
             if speed and price is not None:
                 where = {
@@ -161,7 +198,9 @@ def _offered(
                     "market": market,
                     "price_source": offer.source,
                 }
-                on_vm = replace(speed, setup_s=max(speed.setup_s, VM_SETUP_S))
+                on_vm = replace(
+                    speed, setup_s=max(speed.setup_s, VM_SETUP_S), compile_s=max(speed.compile_s, COMPILE_S)
+                )
                 yield where | project(work, on_vm, price, preemptions if market == "spot" else 0, offer.cloud)
 
 

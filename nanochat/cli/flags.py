@@ -133,7 +133,12 @@ def add_launch_arguments(parser: argparse.ArgumentParser, about_the_task: str) -
         "--sky-args", default="", metavar="TEXT", help="more for sky jobs launch, as --sky-args='--infra aws'"
     )
     add_switch(parser, "--upload-text", "copy local text to the store for the VM, without asking")
+    add_switch(parser, "--prepare", "first prepare the text here, if that costs less (default: 1)", default=True)
     add_switch(parser, "--yes", "do not ask before spending")
+
+
+def launch_switches(arguments: argparse.Namespace) -> dict[str, bool]:
+    return {name: getattr(arguments, name) for name in ("upload_text", "prepare", "yes")}
 
 
 def given_settings(arguments: argparse.Namespace) -> Settings:

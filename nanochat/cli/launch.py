@@ -3,7 +3,14 @@
 import argparse
 from collections.abc import Mapping
 
-from nanochat.cli.flags import add_launch_arguments, add_settings, add_switch, given_flags, read_settings
+from nanochat.cli.flags import (
+    add_launch_arguments,
+    add_settings,
+    add_switch,
+    given_flags,
+    launch_switches,
+    read_settings,
+)
 from nanochat.cloud.skypilot import Task, checkout
 from nanochat.tracking.terminal import Terminal
 from nanochat.workflows.points import Point
@@ -23,4 +30,4 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     point = Point(execution.run_name or "", given_flags(arguments), experiment, execution)
     from nanochat.workflows.launch import launch
 
-    return launch([point], task, arguments.check, arguments.upload_text, arguments.yes, terminal)
+    return launch([point], task, arguments.stop, terminal, only_check=arguments.check, **launch_switches(arguments))

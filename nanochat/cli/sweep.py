@@ -5,7 +5,15 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from nanochat.cli.flags import Parser, add_launch_arguments, add_settings, did_you_mean, given_flags, read_settings
+from nanochat.cli.flags import (
+    Parser,
+    add_launch_arguments,
+    add_settings,
+    did_you_mean,
+    given_flags,
+    launch_switches,
+    read_settings,
+)
 from nanochat.cloud.skypilot import Task
 from nanochat.config import as_flags, comma_list
 from nanochat.errors import UserError
@@ -37,7 +45,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     if task:
         from nanochat.workflows.launch import launch
 
-        result = {"name": name} | launch(points, task, False, arguments.upload_text, arguments.yes, terminal)
+        result = {"name": name} | launch(points, task, arguments.stop, terminal, **launch_switches(arguments))
         terminal.say(f"Compare them with: nanochat compare '{name}-*' --store {result['store']}")
         return result
     from nanochat.workflows.sweep import sweep

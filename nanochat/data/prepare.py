@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -20,7 +20,7 @@ from nanochat.data.rows import Rows
 from nanochat.data.sources import Source, Split, is_local
 from nanochat.errors import require_format
 from nanochat.plan import Plan
-from nanochat.store.storage import LocalStore, fingerprint, json_bytes, locked
+from nanochat.store.storage import LocalStore, Store, fingerprint, json_bytes, locked
 from nanochat.text import tokenizer as bpe
 from nanochat.text.tokenizer import Encoder, Tokenizer
 
@@ -73,6 +73,16 @@ class Data:
         }
 
 
+@dataclass(frozen=True)
+class Prepared:
+    """How much of a run's data a store has."""
+
+    tokenizer: bool = False
+    train: bool = False
+    whole: bool = False  # so that no text is read
+    rows_bytes: int = 0
+
+
 def prepare(
     source: Source,
     experiment: Experiment,
@@ -112,6 +122,27 @@ def _held_out(split: Split) -> str:
     return "once" if isinstance(split, CorpusSplit) else "crop"
 
 
+def find_prepared(
+    store: Store, source: Source, experiment: Experiment, plan: Plan, tokenizer: Tokenizer | None
+) -> Prepared:
+    """What `prepare` would take from this store. Nothing large is read, so damage shows only later."""
+    manifest, context = f"{_tokenizer_entry(source.train, experiment.vocab_size)}/{MANIFEST}", experiment.max_seq_len
+    try:
+        sha256 = tokenizer.sha256 if tokenizer else json.loads(store.read(manifest))["sha256"]
+    except (FileNotFoundError, ValueError, KeyError):
+        return Prepared()
+
+    def size(split: Split, how: str, tokens: int) -> int:
+        family = _rows_family(split, sha256, context, how)
+        entries = map(store.sizes, _long_enough(family, store.folders(family), tokens // context))
+        return next((sum(sizes.values()) for sizes in entries if MANIFEST in sizes), 0)
+
+    train = size(source.train, source.packing(experiment), plan.tokens)
+    validation = size(source.validation, _held_out(source.validation), experiment.eval_tokens)
+    surveyed = not isinstance(source.train, CorpusSplit) or store.sizes(_survey_entry(source.train, sha256))
+    return Prepared(True, bool(train), bool(train and validation and surveyed), train + validation)
+
+
 def check_local_text(source: Source) -> None:
     """Raise what is wrong with text that needs no download."""
     with one_process_at_a_time():
@@ -122,8 +153,7 @@ def check_local_text(source: Source) -> None:
 
 def _tokenizer(cache: Cache, source: Source, vocab_size: int, progress: Progress) -> Tokenizer:
     split, most = source.train, bpe.TRAINING_CHARS_PER_DOCUMENT
-    recipe = (bpe.FORMAT, bpe.SPLIT_PATTERN, bpe.SPECIAL_TOKENS, bpe.TRAINING_CHARS, most)
-    entry = f"tokenizers/{fingerprint(split.identity, vocab_size, recipe)}"
+    entry = _tokenizer_entry(split, vocab_size)
 
     def documents() -> Iterator[str]:
         total, seen, chars = split.documents(), 0, 0
@@ -155,7 +185,7 @@ def _tokenizer(cache: Cache, source: Source, vocab_size: int, progress: Progress
 
 def _survey(cache: Cache, split: CorpusSplit, tokenizer: Tokenizer, progress: Progress) -> dict[str, Any]:
     """Shared with the rows, so that a new machine can report on a corpus without reading it."""
-    entry = f"surveys/{fingerprint(split.identity, tokenizer.sha256)}"
+    entry = _survey_entry(split, tokenizer.sha256)
 
     def write(folder: Path) -> None:
         split.fetch(progress)
@@ -188,9 +218,7 @@ def _rows(
     progress: Progress,
     what: str = "pack rows",
 ) -> Rows:
-    recipe = (rows.FORMAT, how, packing.BUFFER_DOCUMENTS, GROUP_DOCUMENTS)
-    family = f"rows/{fingerprint(split.identity, tokenizer.sha256, context, recipe)}"
-    long_enough = sorted(int(name) for name in cache.names(family) if name.isdigit() and int(name) >= count)
+    family = _rows_family(split, tokenizer.sha256, context, how)
 
     def write(folder: Path) -> None:
         split.fetch(progress)
@@ -202,8 +230,27 @@ def _rows(
                 packed = packing.shuffled(packing.pack_keep(groups, length), length)
             rows.write_rows(folder, packed, count, tokenizer.vocab_size, split.documents(), what, progress)
 
-    candidates = [f"{family}/{size}" for size in long_enough]
+    candidates = _long_enough(family, cache.names(family), count)
     return cache.get(candidates, lambda at: rows.open_rows(at, count, cache.attempt), f"{family}/{count}", write)
+
+
+def _tokenizer_entry(split: Split, vocab_size: int) -> str:
+    recipe = (bpe.FORMAT, bpe.SPLIT_PATTERN, bpe.SPECIAL_TOKENS, bpe.TRAINING_CHARS, bpe.TRAINING_CHARS_PER_DOCUMENT)
+    return f"tokenizers/{fingerprint(split.identity, vocab_size, recipe)}"
+
+
+def _survey_entry(split: Split, tokenizer_sha256: str) -> str:
+    return f"surveys/{fingerprint(split.identity, tokenizer_sha256)}"
+
+
+def _rows_family(split: Split, tokenizer_sha256: str, context: int, how: str) -> str:
+    recipe = (rows.FORMAT, how, packing.BUFFER_DOCUMENTS, GROUP_DOCUMENTS)
+    return f"rows/{fingerprint(split.identity, tokenizer_sha256, context, recipe)}"
+
+
+def _long_enough(family: str, names: Iterable[str], count: int) -> list[str]:
+    """Shortest first."""
+    return [f"{family}/{size}" for size in sorted(map(int, filter(str.isdigit, names))) if size >= count]
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from costs.estimate import UNMEASURED
 from nanochat.results.compare import SIZES, Comparison, Group
 from nanochat.results.core_results import core_headline
 from nanochat.results.figures import dollars, duration, figure
@@ -77,6 +78,10 @@ def print_quotes(quotes: list[dict[str, Any]], terminal: Terminal) -> None:
     ]
     header = ["machine", "market", "an hour", "step", "time", "transfer", "controller", "lost", "total", "speed from"]
     terminal.table(header, rows)
+    if any(UNMEASURED in row["basis"] for row in quotes):
+        terminal.say(
+            f"A projected speed is counted from the step's FLOPs and bytes; {UNMEASURED} for that card and size."
+        )
     if any(row["over_budget"] for row in quotes):
         terminal.say("* The run would stop unfinished at --max-dollars or --max-hours.")
 

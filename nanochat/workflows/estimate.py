@@ -2,16 +2,30 @@
 
 import math
 from dataclasses import asdict, replace
+from functools import cache
 from typing import Any
 
 from costs.budget import Budget
-from costs.estimate import EVAL_SHARE, Speed, Workload, estimate
+from costs.estimate import EVAL_SHARE, PROJECTED_STEP_S, Speed, TextWork, Workload, estimate
 from costs.saving import NOTICE_S, PREEMPTIONS_PER_HOUR
-from nanochat.config import NEVER, Execution, Experiment, first_step
+from nanochat.config import AUTO, NEVER, Branch, Execution, Experiment, first_step, read_fields
+from nanochat.data.corpus import CorpusSplit
+from nanochat.data.shards import (
+    NAMED_SETS,
+    SHARD_BYTES,
+    SHARD_CHARS,
+    TOKENIZER_SHARDS,
+    TOKENS_PER_SHARD,
+    Shards,
+    shards_for,
+)
+from nanochat.data.sources import Source, is_local
 from nanochat.device.runtime import repays_compiling
 from nanochat.evals.bpb import INTERIM_TOKENS
 from nanochat.plan import make_plan
+from nanochat.presets import PRESETS
 from nanochat.results.summary import Summary, trained_attempts
+from nanochat.text.tokenizer import TRAINING_CHARS
 from nanochat.train.footprint import checkpoint_bytes
 from nanochat.workflows.pricing import offers
 
@@ -21,7 +35,10 @@ SPOT_HOURS_TO_TRUST = 5
 
 
 def estimate_run(experiment: Experiment, execution: Execution, runs: list[Summary]) -> dict[str, Any]:
-    work = _workload(experiment, execution)
+    return estimate_work(workload(experiment, execution), execution, runs)
+
+
+def estimate_work(work: Workload, execution: Execution, runs: list[Summary]) -> dict[str, Any]:
     flops = work.steps * work.batch_tokens * work.flops_per_token
 
     def unlikeness(run: Summary) -> tuple[Any, ...]:
@@ -65,8 +82,9 @@ def estimate_run(experiment: Experiment, execution: Execution, runs: list[Summar
     }
 
 
-def _workload(experiment: Experiment, execution: Execution) -> Workload:
+def workload(experiment: Experiment, execution: Execution, source: Source | None = None) -> Workload:
     plan = make_plan(experiment)
+    text = _text_work(experiment, plan.tokens, source)  # a branch packs its parent's rows too
     plan = replace(plan, num_iterations=plan.num_iterations - first_step(experiment))
 
     def passes(every: int) -> int:
@@ -81,11 +99,36 @@ def _workload(experiment: Experiment, execution: Execution) -> Workload:
     minutes, step = execution.save_minutes, (plan.num_iterations, plan.total_batch_size, plan.flops_per_token)
     save_every_s = 1e9 if minutes == NEVER else minutes and 60 * minutes
     size = checkpoint_bytes(plan, 2 if execution.dtype in ("auto", "bfloat16") else 4)
-    rows, by_step = (
-        2 * (plan.tokens + experiment.eval_tokens),
-        map(passes, (execution.keep_every, execution.save_every)),
-    )
-    return Workload(*step, full, eval_tokens, save_every_s, size, rows, max(*by_step, 1) - 1)
+    rows = (2 if experiment.vocab_size <= 2**16 else 4) * text.packed_tokens
+    by_step = max(passes(execution.keep_every), passes(execution.save_every), 1) - 1
+    projected = None
+    if False not in (execution.kernels, execution.compile) and execution.dtype in ("auto", "bfloat16"):
+        preset = "h100_d12_fast" if experiment.recipe == "fast" else "h100_d12"
+        projected = _step_flops(preset) / PROJECTED_STEP_S[preset, bool(execution.fp8)]
+    return Workload(*step, full, eval_tokens, save_every_s, size, rows, by_step, text, projected)
+
+
+@cache
+def _step_flops(preset: str) -> int:
+    plan = make_plan(read_fields(Experiment, PRESETS[preset]))
+    return plan.total_batch_size * plan.flops_per_token
+
+
+def _text_work(experiment: Experiment, tokens: int, source: Source | None) -> TextWork:
+    """Text that has not been listed is taken to be as much as the run needs."""
+    data, given = experiment.data, experiment.num_data_shards
+    if data in NAMED_SETS:
+        shards: float = 1 + (max(shards_for(tokens), TOKENIZER_SHARDS) if given == AUTO else given)
+    elif source and isinstance(source.train, Shards):
+        shards = sum(file.size for file in source.train.files) / SHARD_BYTES
+    else:
+        shards = min(tokens / TOKENS_PER_SHARD, math.inf if given == AUTO else given)
+    size, chars = shards * SHARD_BYTES, (shards - (data in NAMED_SETS)) * SHARD_CHARS  # less the validation shard
+    if source and isinstance(source.train, CorpusSplit):
+        size = chars = source.train.corpus.size
+    tokenizer_chars = 0 if isinstance(experiment, Branch) else min(chars, TRAINING_CHARS)
+    download = 0 if is_local(data) else size
+    return TextWork(download, data.startswith("s3://"), tokenizer_chars, tokens + experiment.eval_tokens)
 
 
 def _speed(run: Summary, work: Workload, other_path: bool, execution: Execution) -> Speed:

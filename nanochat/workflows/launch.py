@@ -12,15 +12,25 @@ from nanochat.results.figures import dollars, duration
 from nanochat.store import requests
 from nanochat.store.provenance import COMMIT_VARIABLE, code_version
 from nanochat.store.run import Run
+from nanochat.store.stop import Stop
 from nanochat.store.storage import fingerprint
 from nanochat.tracking.printouts import print_quotes
 from nanochat.tracking.terminal import Terminal
 from nanochat.workflows.points import Point
 from nanochat.workflows.preflight import Launch, Preflight
+from nanochat.workflows.preparation import plan_preparation
 
 
 def launch(
-    points: list[Point], task: Task, only_check: bool, upload_text: bool, yes: bool, terminal: Terminal
+    points: list[Point],
+    task: Task,
+    stop: Stop,
+    terminal: Terminal,
+    *,
+    only_check: bool = False,
+    upload_text: bool,
+    prepare: bool,
+    yes: bool,
 ) -> dict[str, Any]:
     def may_upload(question: str) -> bool:
         return upload_text or (not (only_check or yes) and terminal.agrees(question))
@@ -30,12 +40,16 @@ def launch(
     launches = [preflight.check(point) for point in points]
     jobs = set() if preflight.problems else skypilot.active_jobs()
     todo = [each for each in launches if not _is_in_hand(each, jobs, terminal)]
+    todo, preparation = (todo, None) if preflight.problems else plan_preparation(todo, preflight, prepare)
+    for passed in filter(None, (each.quotes[0]["over_budget"] for each in todo if each.quotes)):
+        preflight.note(f"The run is projected to stop unfinished: {passed}.")
     for note in preflight.notes:
         terminal.say(f"note: {note}")
     result: dict[str, Any] = {
         "problems": preflight.problems,
         "notes": preflight.notes,
         "quote": _quote(todo, terminal),
+        "prepare": preparation and preparation.describe(),
         "store": preflight.store and preflight.store.uri,
         "runs": {each.point.name: each.before["status"] if each.before else "not started" for each in launches},
         "started": [],
@@ -44,12 +58,16 @@ def launch(
         terminal.complain(f"problem: {problem}")
     if preflight.problems:
         raise Exit(EXIT_USAGE, result)
+    if preparation:
+        preparation.announce(terminal)
     if only_check or not todo:
         terminal.say("No problems were found, and nothing was launched.")
         return result
 
     terminal.say(f"Each VM gets these secrets: {', '.join(preflight.secrets) or 'none'}.")
     terminal.confirm(f"Launch {len(todo)} job(s)?", yes)
+    if preparation:
+        preparation.run(stop, terminal)
     for each in todo:
         _start(each, preflight)
         result["started"].append(name := each.point.name)

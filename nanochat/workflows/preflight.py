@@ -11,12 +11,13 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
+from costs.estimate import Workload
 from costs.prices import GPU_MEMORY_GB
 from nanochat.cloud import account, skypilot
 from nanochat.cloud.s3 import aws_session
 from nanochat.cloud.skypilot import Machine, Task, cloud_of, gpus_of
 from nanochat.config import Experiment, as_flags, home, read_fields
-from nanochat.data.sources import find_source
+from nanochat.data.sources import Source, find_source
 from nanochat.errors import RunFailed, UserError
 from nanochat.plan import make_plan
 from nanochat.results.figures import duration
@@ -26,13 +27,14 @@ from nanochat.store.records import Settings
 from nanochat.store.redaction import redact
 from nanochat.store.run import Run
 from nanochat.store.storage import Store
+from nanochat.text.tokenizer import Tokenizer
 from nanochat.tracking import notifications
 from nanochat.train.footprint import check_fits, device_bytes
 from nanochat.train.job import check_cuda_graphs, check_same_experiment, derived_name
 from nanochat.train.saved_work import check_saved_work
 from nanochat.workflows.branch import find_origin
 from nanochat.workflows.budget_watch import require_prices
-from nanochat.workflows.estimate import estimate_run
+from nanochat.workflows.estimate import estimate_work, workload
 from nanochat.workflows.export import check_can_log
 from nanochat.workflows.points import Point
 from nanochat.workflows.remote_text import bundle_for_vm, text_for_vm
@@ -53,6 +55,9 @@ class Launch:
     machines: list[Machine] = field(default_factory=list)  # cheapest first
     quotes: list[dict[str, Any]] = field(default_factory=list)  # for those, if they have any
     before: Summary | None = None
+    work: Workload | None = None  # with nothing prepared
+    source: Source | None = None
+    tokenizer: Tokenizer | None = None  # a branch's
 
 
 class Preflight:
@@ -100,6 +105,7 @@ class Preflight:
                 check_can_log(replace(point.execution, tracking=point.execution.tracking and has_server))
         with self._noting():
             origin = find_origin(launch.point.execution) if point.execution.from_ else None
+            launch.tokenizer = origin.tokenizer if origin else None
             if origin and not origin.parent["checkpoint"].startswith("s3://"):
                 raise UserError(f"--from {point.execution.from_} is only on this machine. Give a run in the S3 store.")
         with self._noting():
@@ -152,31 +158,36 @@ class Preflight:
             "to 16 vCPUs for one H100, or to 192 for eight.",
         )
 
+    def quoted(self, launch: Launch, work: Workload) -> Launch:
+        """With the machines and their quotes for this work."""
+        execution, machines = launch.point.execution, self._machines
+        if execution.price_per_hour is not None:  # it would make every cloud look as cheap as the one that is meant
+            listed = estimate_work(work, replace(execution, price_per_hour=None), self.runs)
+            machines = [machine for machine, _ in self._cheapest(machines, listed)] or machines
+            if len(clouds := sorted({*map(cloud_of, machines)})) > 1:
+                self.note(f"--price-per-hour will count on any of {', '.join(clouds)}, whatever they really charge.")
+        priced = self._cheapest(machines, estimate_work(work, execution, self.runs))
+        if priced and self.task.can_be_quoted:
+            machines = [machine | {"infra": machine.get("infra", row["cloud"])} for machine, row in priced]
+            return replace(launch, machines=machines, quotes=[row for _, row in priced])
+        if execution.max_dollars is not None and execution.price_per_hour is None and not priced:
+            raise UserError("--max-dollars needs a price, and this machine has none. Give --price-per-hour.")
+        self.note("No price or speed is known for this machine, so there is no quote.")
+        return replace(launch, machines=self._machines)
+
     def _quote(self, launch: Launch) -> None:
         execution = launch.point.execution
-        estimate = estimate_run(launch.point.experiment, execution, self.runs)
+        work = workload(launch.point.experiment, execution)
+        estimate = estimate_work(work, execution, self.runs)
         if execution.preemptions_per_hour is None and estimate["preemptions_basis"] != "assumed":
             launch.point = launch.point.changed(
                 preemptions_per_hour=round(min(estimate["preemptions_per_hour"], 60), 3)
             )
-        machines = self._machines
-        if execution.price_per_hour is not None:  # it would make every cloud look as cheap as the one that is meant
-            listed = estimate_run(launch.point.experiment, replace(execution, price_per_hour=None), self.runs)
-            machines = [machine for machine, _ in self._cheapest(machines, listed)] or machines
-            if len(clouds := sorted({*map(cloud_of, machines)})) > 1:
-                self._note(f"--price-per-hour will count on any of {', '.join(clouds)}, whatever they really charge.")
-        priced = self._cheapest(machines, estimate)
-        quoted = priced if self.task.can_be_quoted else []
-        launch.machines = [machine | {"infra": machine.get("infra", row["cloud"])} for machine, row in quoted]
-        launch.quotes = [row for _, row in quoted]
-        if not quoted:
-            launch.machines = self._machines
-            if execution.max_dollars is not None and execution.price_per_hour is None and not priced:
-                raise UserError("--max-dollars needs a price, and this machine has none. Give --price-per-hour.")
-            self._note("No price or speed is known for this machine, so there is no quote.")
-        elif launch.quotes[0]["over_budget"]:
-            self._note(f"The run is projected to stop unfinished: {launch.quotes[0]['over_budget']}.")
-        self._check_time_limit(max((row["wall_s"] - row["parts_s"]["lost"] for row in launch.quotes), default=0))
+        quoted = self.quoted(launch, work)
+        launch.machines, launch.quotes = quoted.machines, quoted.quotes
+        # A job fails for good at its limit, so that does not rest on a projection.
+        slow = self.quoted(launch, replace(work, projected_flops_per_s=None)).quotes
+        self._check_time_limit(max((row["wall_s"] - row["parts_s"]["lost"] for row in slow + quoted.quotes), default=0))
 
     def _cheapest(self, machines: list[Machine], estimate: dict[str, Any]) -> list[tuple[Machine, Any]]:
         """Those that are worth trying, each with its quote, cheapest first."""
@@ -188,10 +199,10 @@ class Preflight:
             if (row["gpu"], row["gpus"]) == gpus_of(machine) and cloud_of(machine) in ("", row["cloud"])
         ]
         if quoted and (unpriced := {*map(cloud_of, machines)} - {"", *(row["cloud"] for _, row in quoted)}):
-            self._note(f"No price is known on {', '.join(sorted(unpriced))}, so the job will not go there.")
+            self.note(f"No price is known on {', '.join(sorted(unpriced))}, so the job will not go there.")
         return [each for each in quoted if each[1]["cost_usd"] <= MOST_DEARER * quoted[0][1]["cost_usd"]]
 
-    def _note(self, note: str) -> None:
+    def note(self, note: str) -> None:
         self.notes += [note] * (note not in self.notes)
 
     def _check_time_limit(self, seconds: float) -> None:
@@ -200,7 +211,7 @@ class Preflight:
             raise UserError(f"TIME_LIMIT is {given!r}. Use a duration such as 90m or 2h.")
         if float(limit[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[limit[2]] < TIME_MARGIN * seconds:
             raise UserError(
-                f"The run is projected to take {duration(seconds)}, and the task's TIME_LIMIT ends it after {given}. "
+                f"The run may take {duration(seconds)}, and the task's TIME_LIMIT ends it after {given}. "
                 f"Raise that with --sky-args='--env TIME_LIMIT={int(1.5 * seconds / 3600) + 1}h'."
             )
 
@@ -214,7 +225,8 @@ class Preflight:
         # Text in the checkout is named relative to it, and this process may be elsewhere.
         experiment = point.changed(**{name: at for name, at in moved.items() if "://" in at}).experiment
         plan = make_plan(experiment)
-        source = find_source(experiment, plan.tokens, bucket_opener(point.execution))
+        source = launch.source = find_source(experiment, plan.tokens, bucket_opener(point.execution))
+        launch.work = workload(experiment, point.execution, source)
         if not point.name:
             measured = asdict(point.execution) | {"machines": launch.machines} if point.execution.dry_run else None
             launch.point = replace(

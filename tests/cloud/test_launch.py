@@ -4,14 +4,17 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+import costs.estimate
 from corpora import saved, write
 from helpers import ROOT, QuietHandler, flags, serving, sigterm_after
+from hub_server import hub_server
 from nanochat.cli.flags import parse_settings
 from nanochat.cloud import skypilot
 from nanochat.workflows.preflight import Preflight
@@ -36,7 +39,7 @@ real_trial = Preflight._try_the_code
 
 
 @pytest.fixture
-def sky(cli, s3, tmp_path, monkeypatch):
+def sky(cli, s3, corpus, tmp_path, monkeypatch):
     program = write(tmp_path / "bin/sky", f"#!{sys.executable} -IS\n{SKY}".encode())
     Path(program).chmod(0o755)
     (calls := tmp_path / "bin/calls").touch()
@@ -54,7 +57,7 @@ def sky(cli, s3, tmp_path, monkeypatch):
                 200 if account.quota is not None else 403, json.dumps({"Quota": {"Value": account.quota}}).encode()
             )
 
-    with serving(Quotas) as url:
+    with serving(Quotas) as url, hub_server(corpus, monkeypatch) as account.hub:
         monkeypatch.setenv("AWS_ENDPOINT_URL_SERVICE_QUOTAS", url)
         yield account
 
@@ -132,7 +135,7 @@ def test_the_vm_gets_the_laptops_profile_region_and_bucket(sky, s3, monkeypatch)
 
 def test_temporary_keys_keep_a_job_on_aws(sky, monkeypatch):
     monkeypatch.setenv("AWS_SESSION_TOKEN", "temporary")
-    assert sky.launch("--yes").code == 0
+    assert sky.launch("--yes", "--prepare", 0).code == 0
     (call,) = sky.calls()
     assert call["task"]["resources"]["infra"] == "aws" and not call["secrets"]
 
@@ -218,3 +221,96 @@ def test_logging_a_model_needs_a_server_that_the_vm_can_reach(sky):
     assert "MLFLOW_TRACKING_URI" in problem
     server = "--sky-args=--env MLFLOW_TRACKING_URI=http://127.0.0.1:1"
     assert sky.launch("--check", "--log-model", 1, server).json["problems"] == []
+
+
+def test_the_time_limit_goes_by_the_published_speed(sky, monkeypatch):
+    monkeypatch.setitem(costs.estimate.PROJECTED_STEP_S, ("h100_d12", False), 0.01)
+    assert sky.launch("--check").json["quote"]["wall_s"] < 20 * 60
+    assert "TIME_LIMIT=" in problems(sky.launch("--check", "--sky-args=--env TIME_LIMIT=40m"))[0]
+
+
+@pytest.mark.parametrize(("cloud", "pays"), [("AWS", True), ("Nebius", False)])
+def test_a_d12s_text_is_prepared_here_only_where_its_rows_are_cheap_to_fetch(sky, s3, home, monkeypatch, cloud, pays):
+    monkeypatch.setenv("TEST_CLOUDS", cloud)
+    checked, declined = sky.launch("--check"), sky.launch("--check", "--prepare", 0).json
+    assert bool(plan := checked.json["prepare"]) == pays == ("--prepare 0" in checked.err) and not declined["prepare"]
+    saved_usd = declined["quote"]["cost_usd"] - checked.json["quote"]["cost_usd"]
+    assert saved_usd == pytest.approx(plan["saves_usd"] if pays else 0)
+    assert not pays or ("download 2,900.0 MB" in checked.err and "upload 2,396.0 MB" in checked.err)
+    assert sky.launch().refused("--yes")
+    assert not (sky.hub.gets or s3.objects("/rows/") or (home / "rows").exists())
+
+
+@pytest.fixture
+def slow_vm(cli, sky, monkeypatch):
+    """A tiny run whose text would take a VM as long as a real one's does."""
+    cli.settings |= {"data": "climbmix", "num_data_shards": 1}
+    monkeypatch.setitem(costs.estimate.PACKED_TOKENS_PER_S, "vm", 4)
+    return lambda *words: sky.launch(*flags(cli.settings), *words)
+
+
+@pytest.mark.parametrize("text", ["climbmix", "own", "branch"])
+def test_after_a_launch_the_vm_downloads_and_packs_nothing(cli, sky, s3, slow_vm, home, monkeypatch, text):
+    if text == "own":
+        cli.settings["data"] = write(Path("own.jsonl"), saved("jsonl"))
+    if text == "branch":
+        cli.train(run_name="parent", keep_every=3)
+        cli.settings |= {"from": "parent@3", "num_iterations": 12}
+    launched = slow_vm("--yes", "--upload-text").json
+    assert launched["started"] == ["tiny"] and launched["quote"]["machines"][0]["parts_s"]["data"] < 1
+
+    (call,) = sky.calls()
+    sky.forget_jobs()
+    shutil.rmtree(home)
+    again = slow_vm("--check").json  # the rows are in the store now
+    assert not again["prepare"] and again["quote"]["cost_usd"] == pytest.approx(launched["quote"]["cost_usd"], abs=1e-3)
+
+    sky.hub.gets.clear()
+    monkeypatch.setattr("nanochat.data.rows.write_rows", None)
+    monkeypatch.setattr("nanochat.text.tokenizer.Tokenizer.train", None)
+    assert cli("train", "--json", *shlex.split(call["envs"]["SETTINGS"])).json["status"] == "finished"
+    assert not (sky.hub.gets or (home / "corpora").exists() or list(home.glob("downloads/**/*.*")))
+
+
+def test_rows_in_the_laptops_cache_are_only_uploaded_and_need_no_disk(cli, sky, s3, slow_vm, home, monkeypatch):
+    monkeypatch.setattr("nanochat.workflows.preparation.free_bytes", lambda folder: 1000)
+    full = slow_vm("--check").json
+    assert not full["prepare"] and "NANOCHAT_HOME" in str(full["notes"])
+    cli.prepare(store=None, num_iterations=60)
+    shutil.rmtree(home / "downloads")
+    sky.hub.gets.clear()
+    plan = slow_vm("--yes").json["prepare"]
+    rows = sum(path.stat().st_size for path in home.glob("rows/*/*/*"))
+    assert (plan["download_bytes"], plan["upload_bytes"]) == (0, rows)
+    assert len(s3.objects("tokens.bin")) == 2 and not sky.hub.gets
+
+
+def test_a_sweep_prepares_each_text_once_and_never_this_pythons_own(cli, sky, s3, slow_vm):
+    assert not slow_vm("--check", "--data", "builtin").json["prepare"]
+    one = slow_vm("--check").json["prepare"]
+    sweep = ("sweep", "--sky", ROOT / "sky/h100_spot.yaml", "--yes", "--json", "--seeds", "0,1")
+    result = cli(*sweep, *flags(cli.settings | {"run_name": None})).json
+    assert result["prepare"] == one | {"saves_usd": pytest.approx(2 * one["saves_usd"], rel=0.2)}
+    assert len(sky.calls()) == len(s3.objects("tokens.bin")) == len(sky.hub.gets) == 2
+
+
+def test_a_failure_or_ctrl_c_while_preparing_starts_no_job(sky, s3, slow_vm):
+    def ends(code):
+        result = slow_vm("--yes")
+        assert result.code == code and "Traceback" not in result.err and not sky.calls(), result.err
+        assert result.err.lower().count("no job was started") == 1
+        return result.err
+
+    sky.hub.faults += ["changed"]
+    assert "checksum" in ends(1)
+    s3.fault = lambda method, path: os.kill(os.getpid(), signal.SIGINT) if "tokens.bin" in path and once() else None
+    once = iter([True, *[False] * 99]).__next__
+    assert "SIGINT" in ends(75)
+    assert slow_vm("--yes").json["started"] == ["tiny"] and len(s3.objects("tokens.bin")) == 2
+
+
+def test_a_launch_counts_your_own_text_at_its_real_size(sky):
+    text = write(Path("own.jsonl"), saved("jsonl"))
+    quote = sky.launch("--check", "--upload-text", "--prepare", 0, "--data", text).json["quote"]
+    packing_s = (2205 + 80) * 2**19 / costs.estimate.PACKED_TOKENS_PER_S["vm"]
+    assert packing_s < quote["machines"][0]["parts_s"]["data"] < packing_s + 1

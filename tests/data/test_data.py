@@ -1,4 +1,3 @@
-import hashlib
 import itertools
 
 import numpy as np
@@ -10,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corpora import write
-from helpers import QuietHandler, documents, flip_a_byte, serving, write_corpus, write_shard
+from helpers import documents, flip_a_byte, write_corpus, write_shard
+from hub_server import hub_server
 from nanochat.data import download, packing
 from nanochat.data.packing import Document, pack_crop
 from nanochat.evals.bpb import INTERIM_TOKENS, interim_rows
@@ -133,29 +133,8 @@ def test_too_large_a_vocabulary_is_refused_and_leaves_the_name_free(cli):
 
 @pytest.fixture
 def hub(corpus, monkeypatch):
-    """A hub on loopback. `faults` spoil its next answers; `gets` records each file asked for."""
-
-    class Hub(QuietHandler):
-        faults, gets = [], []
-
-        def do_GET(self):
-            name = self.path.rsplit("/", 1)[1]
-            body = (corpus / ("shard_09999.parquet" if "6542" in name else "shard_00000.parquet")).read_bytes()
-            if self.faults[:1] == [429]:
-                return self.reply(self.faults.pop(0), headers={"RateLimit": '"resolvers";r=0;t=0'})
-            if "/resolve/" in self.path:
-                stated = {"X-Linked-ETag": f'"{hashlib.sha256(body).hexdigest()}"', "X-Linked-Size": len(body)}
-                cdn = f"http://localhost:{self.server.server_port}/cdn/{name}"
-                return self.reply(302, headers={"Location": cdn, "X-Repo-Commit": "a" * 40, **stated})
-            self.gets.append(name)
-            fault = self.faults.pop(0) if self.faults else None
-            self.reply(200, {"short": body[:1000], "changed": body[:-1] + b"?", None: body}[fault])
-
-        do_HEAD = do_GET
-
-    with serving(Hub) as url:
-        monkeypatch.setenv("HF_ENDPOINT", url)
-        yield Hub
+    with hub_server(corpus, monkeypatch) as hub:
+        yield hub
 
 
 def test_a_cut_off_or_changed_download_never_enters_the_cache(cli, hub, home, corpus):

@@ -283,7 +283,7 @@ def test_a_dollar_limit_needs_every_price(cli, home):
 
 
 def test_estimates_from_published_figures_are_labelled_and_cheapest_first(cli):
-    rows = cli("estimate", "--preset", "h100_d12", "--json").json["estimates"]
+    rows = cli("estimate", "--preset", "h100_d12", "--kernels", 0, "--json").json["estimates"]
     assert [row["cost_usd"] for row in rows] == sorted(row["cost_usd"] for row in rows)
     assert len(rows) == sum((offer.spot is not None) + 1 for offer in load_offers([], Path.read_text))
     assert all(row["basis"].startswith("published") for row in rows)
@@ -302,9 +302,7 @@ def test_estimates_prefer_the_users_own_measurements(cli, monkeypatch):
             "your run tiny" if row["gpu"] == "A100" or row["cloud"] == "yours" else "published"
         )
     d12 = cli("estimate", "--json").json["estimates"]
-    assert all(
-        row["basis"].startswith("published") for row in d12 if row["cloud"] != "yours"
-    )  # too unlike the tiny run
+    assert not any("your run" in row["basis"] for row in d12 if row["cloud"] != "yours")  # too unlike the tiny run
     own = next(row for row in rows if row["cloud"] == "yours")
     assert own["parts_s"]["training"] == pytest.approx(600 * dry_run.json["step_s"])
     assert own["cost_usd"] == pytest.approx(own["wall_s"] / 1800)

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from costs.estimate import COMPILE_CACHE_BYTES, project, published_speed
+import costs.estimate
+from costs.estimate import COMPILE_CACHE_BYTES, COMPILE_S, PROJECTED_STEP_S, project, published_speed
 from costs.ledger import Entry, statement
 from costs.prices import load_offers
 from costs.saving import CRASHES_PER_HOUR, NOTICE_S, Saving
 from costs.transfer import route
-from helpers import ROOT
+from helpers import ROOT, flags
 from nanochat.cli.flags import parse_settings
 from nanochat.cloud.skypilot import Task, cloud_of, gpus_of
 from nanochat.data import cache
@@ -26,7 +27,7 @@ RUNS = 1000
 
 @pytest.fixture(scope="module")
 def d12():
-    return estimate._workload(*parse_settings(["--preset", "h100_d12"]))
+    return estimate.workload(*parse_settings(["--preset", "h100_d12"]))
 
 
 def h100_price(cloud):
@@ -62,26 +63,71 @@ def test_each_cloud_and_direction_has_its_own_rate_and_unknown_stays_unknown(cli
 
 
 def test_estimate_applies_the_price_and_the_limit_that_it_is_given(cli):
-    rows = cli("estimate", "--preset", "h100_d12", "--price-per-hour", 6, "--max-dollars", 4, "--json").json[
-        "estimates"
-    ]
+    published = ("--preset", "h100_d12", "--kernels", 0)
+    rows = cli("estimate", *published, "--price-per-hour", 6, "--max-dollars", 4, "--json").json["estimates"]
     assert {row["price_per_hour"] for row in rows} == {6}
     assert all(bool(row["over_budget"]) == (row["gpus"] == 1) for row in rows if row["gpu"] == "H100")
+
+
+def quotes(cli, *words, gpu="H100", gpus=1):
+    rows = cli("estimate", "--json", *words).json["estimates"]
+    return [row for row in rows if (row["gpu"], row["gpus"]) == (gpu, gpus)]
+
+
+@pytest.mark.parametrize(("preset", "fp8"), PROJECTED_STEP_S)
+def test_an_h100s_step_is_the_projected_one_and_is_called_so(cli, preset, fp8):
+    rows = quotes(cli, "--preset", preset, "--fp8", int(fp8))
+    assert {row["step_s"] for row in rows} == {PROJECTED_STEP_S[preset, fp8]}
+    assert all("projected" in row["basis"] and "no GPU run has been measured" in row["basis"] for row in rows)
+
+
+def test_other_shapes_scale_the_projection_and_other_settings_keep_the_published_speed(cli):
+    assert "no GPU run has been measured" in cli("estimate").out
+    deeper = ("--preset", "h100_d12_fast", "--depth", 16)
+    usual, larger = (estimate.workload(*parse_settings([*map(str, words)])) for words in (deeper[:2], deeper))
+    flops = larger.flops_per_token * larger.batch_tokens / (usual.flops_per_token * usual.batch_tokens)
+    assert quotes(cli, *deeper)[0]["step_s"] == pytest.approx(PROJECTED_STEP_S["h100_d12_fast", False] * flops)
+    uncovered = [quotes(cli, *words) for words in (("--kernels", 0), ("--compile", 0), ("--dtype", "float16"))]
+    assert all(rows[0]["basis"].startswith("published") for rows in [*uncovered, quotes(cli, gpu="A100")])
+
+
+def test_a_measured_run_comes_before_the_projection(cli, monkeypatch):
+    monkeypatch.setattr("nanochat.device.runtime.hardware_name", lambda device: "NVIDIA H100 80GB HBM3")
+    cli.train()
+    assert quotes(cli, *flags(cli.settings | {"dtype": "auto"}))[0]["basis"].startswith("your run tiny")
+
+
+def test_the_download_and_the_tokenizer_are_counted_and_compiling_goes_on_beside_them(cli, monkeypatch):
+    def parts(*words):
+        return next(row for row in quotes(cli, "--preset", "h100_d12", *words) if row["cloud"] == "gcp")["parts_s"]
+
+    rates, usual = costs.estimate, parts()
+    packing_s, download_s = (
+        (2205 + 80) * 2**19 / rates.PACKED_TOKENS_PER_S["vm"],
+        29e8 / rates.DOWNLOAD_BYTES_PER_S["vm"],
+    )
+    assert usual["data"] == pytest.approx(download_s + 2e9 / rates.TOKENIZER_CHARS_PER_S["vm"] + packing_s)
+    assert usual["data"] - parts("--data", "notes")["data"] == pytest.approx(download_s)
+    short = parts("--num-iterations", 30, "--num-data-shards", 1)
+    assert usual["compile"] == 0 and short["data"] + short["compile"] == pytest.approx(COMPILE_S)
 
 
 def simulate(work, parts, saving, is_due, seed):
     """One run, through whatever ends its VMs, as the product would ledger it."""
     rng, way, entries = random.Random(seed), saving.route, []
-    shareable = [(work.rows_bytes, parts["data"]), (COMPILE_CACHE_BYTES, parts["compile"])]
-    shared = [(size, seconds) for size, seconds in shareable if way.worth_sharing(size, seconds, saving.price_per_hour)]
-    shared_bytes, total_s = sum(size for size, _ in shared), parts["training"] + parts["evaluation"]
+    packing_s = work.text.packed_tokens / costs.estimate.PACKED_TOKENS_PER_S["vm"]
+    shares_rows = way.worth_sharing(work.rows_bytes, packing_s, saving.price_per_hour)
+    assert way.worth_sharing(COMPILE_CACHE_BYTES, COMPILE_S, saving.price_per_hour)
+    shared_bytes, total_s = COMPILE_CACHE_BYTES + shares_rows * work.rows_bytes, parts["training"] + parts["evaluation"]
+    download_s = work.text.download_bytes / costs.estimate.DOWNLOAD_BYTES_PER_S["vm"]
+    again_s = work.rows_bytes / way.bytes_per_s if shares_rows else download_s + packing_s
     saved_s, has_shared = 0.0, False
     while True:
         preempted_s, crashed_s = (
             rng.expovariate(rate / 3600) for rate in (saving.preemptions_per_hour, CRASHES_PER_HOUR)
         )
         life_s, sent, fetched = min(preempted_s, crashed_s), 0.0, 0.0
-        now = parts["setup"] + parts["data"] + parts["compile"] - has_shared * sum(seconds for _, seconds in shared)
+        now = parts["setup"] + (again_s if has_shared else parts["data"] + parts["compile"])
         done_s = taken_s = saved_s
         if now < life_s:
             sent, fetched = shared_bytes * (not has_shared), shared_bytes * has_shared + saving.size * (saved_s > 0)
