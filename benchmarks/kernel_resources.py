@@ -19,7 +19,7 @@ from nanochat.model.kernels import cross_entropy, embedding, mlp, product, qkv
 from nanochat.model.kernels.quantize import E4M3, E5M2, quantize
 from nanochat.plan import model_config
 
-ROWS = 32
+ROWS = 64
 CARDS = {80: (108, False), 90: (132, True)}  # an A100 and an H100, as `product.card` describes them
 
 

@@ -10,7 +10,7 @@ import argparse
 import json
 import sys
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -152,14 +152,15 @@ def count(experiment: Experiment, execution: Execution) -> dict[str, Any]:
     problems += [f"a graph break: {reason.splitlines()[0]}" for reason in counters["graph_break"]]
     binaries = compiler.binaries.values()
     problems += [f"{each.name} cannot launch" for each in binaries if not lowering.can_launch(each)]
-    mean, largest = Counter[str](), Counter[tuple[str, str]]()
+    mean, largest = defaultdict[str, float](float), defaultdict[str, float](float)
     for weight, _, works in phases:
-        mean.update({key: weight * value for key, value in counting.totals(works).items()})  # type: ignore[arg-type]
+        for key, value in counting.totals(works).items():
+            mean[key] += weight * value
         for work in works:
-            largest[work.part, work.name] += weight * work.bytes / 1e9 * (work.part in ("other", "ours"))
+            largest[f"{work.part} {work.name}"] += weight * work.bytes / 1e9 * (work.part in ("other", "ours"))
     return _rounded(mean) | {
         "by_vocabulary_share": {share: _rounded(counting.totals(works)) for _, share, works in phases},
-        "largest_gb": _rounded({" ".join(key): gb for key, gb in largest.most_common() if gb >= 0.3}),
+        "largest_gb": _rounded({key: gb for key, gb in Counter(largest).most_common() if gb >= 0.3}),
         "graphs": len(compiler.graphs),
         "binaries": len(binaries),
         "problems": problems,

@@ -15,10 +15,10 @@ from costs.transfer import route
 PUBLISHED = {"H100": (989e12, {True: 0.419, False: 0.463}), "A100": (312e12, {False: 0.59})}
 # The mean step on one H100 by preset and FP8, as benchmarks/whole_step.py projects it. No GPU has measured these.
 PROJECTED_STEP_S = {
-    ("h100_d12", False): 0.80,
-    ("h100_d12", True): 0.73,
-    ("h100_d12_fast", False): 0.75,
-    ("h100_d12_fast", True): 0.70,
+    ("h100_d12", False): 0.804,
+    ("h100_d12", True): 0.677,
+    ("h100_d12_fast", False): 0.745,
+    ("h100_d12_fast", True): 0.637,
 }
 UNMEASURED = "no GPU run has been measured"
 # Assumptions, wherever the user has measured nothing.

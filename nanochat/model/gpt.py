@@ -254,7 +254,7 @@ class GPT(nn.Module):
 
     # The mathematics end here. What follows is how they are run.
 
-    def run_block(self, block: Block, x: Tensor, x0: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    def run_block(self, block: nn.Module, x: Tensor, x0: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
         """x0 comes back unchanged. Its gradient then passes through each block, whose kernels add to it in passing."""
         return block(x, x0, *others), handed_on(x0)
 
@@ -299,7 +299,7 @@ class GPT(nn.Module):
         for name in ("smear", "run_block", "back_out", "cross_entropy"):
             setattr(self, name, torch.compile(getattr(self, name), dynamic=False, **options))
         if self.ngrams:
-            self.ngrams.index = torch.compile(self.ngrams.index, dynamic=False, **options)  # type: ignore[method-assign]
+            self.ngrams.hash = torch.compile(self.ngrams.hash, dynamic=False, **options)  # type: ignore[method-assign]
 
 
 def seeded_model(config: ModelConfig, seed: int) -> GPT:

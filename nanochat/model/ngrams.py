@@ -41,11 +41,13 @@ class NGrams(nn.Module):
         """Each position's row in each table, (B, T, tables). Every table has multipliers of its own."""
         start = tokens.new_full((len(tokens), max(ORDERS) - 1), BEFORE_THE_START)
         padded = cache.extend("tokens", tokens, start) if cache else torch.cat([start, tokens], dim=1)
-        table, hashed = torch.arange(len(self.weight), device=tokens.device), torch.zeros_like(tokens)[..., None]
-        for back in range(max(ORDERS)):
-            multiplier = (3 * table + back + 7) ** 3 * 2654435761 % _PRIME | 1
-            in_order = back < ORDERS[0] + table % len(ORDERS)
-            hashed = (
-                hashed ^ (padded[:, start.size(1) - back : padded.size(1) - back, None] + 1) * multiplier * in_order
-            )
+        table, back = (torch.arange(size, device=tokens.device) for size in (len(self.weight), max(ORDERS)))
+        in_order = back[:, None] < ORDERS[0] + table % len(ORDERS)
+        return self.hash(padded, ((3 * table + back[:, None] + 7) ** 3 * 2654435761 % _PRIME | 1) * in_order)
+
+    def hash(self, padded: Tensor, multipliers: Tensor) -> Tensor:
+        """The part that is compiled. The multipliers stay outside, where their products cannot be cut to 32 bits."""
+        hashed, first = padded.new_zeros(()), len(multipliers) - 1
+        for back, multiplier in enumerate(multipliers):
+            hashed = hashed ^ (padded[:, first - back : padded.size(1) - back, None] + 1) * multiplier
         return hashed % _PRIME % self.weight.size(1)

@@ -97,7 +97,7 @@ def test_the_sparse_update_is_that_of_a_dense_gradient(compiled):
     state, _ = state_of(experiment)
     if compiled:
         state.optimizer.ngram_update = torch.compile(state.optimizer.ngram_update, fullgraph=True)
-        state.model.ngrams.index = torch.compile(state.model.ngrams.index, fullgraph=True)
+        state.model.ngrams.hash = torch.compile(state.model.ngrams.hash, fullgraph=True)
     state.model.load_state_dict(lively(experiment).state_dict())
     square = torch.zeros(state.model.ngrams.weight.shape[:2])
     for step in range(3):

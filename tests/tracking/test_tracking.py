@@ -135,7 +135,8 @@ def test_gpu_entry_points_run_the_real_model_on_the_cpu(cli, tracking, entry_poi
 
 
 @pytest.mark.slow
-def test_the_real_model_has_the_same_losses_with_the_fused_kernels(cli, tracking, interpreter):
+@pytest.mark.parametrize("entry_point", ["h100_d12", "h100_d12_fast"])
+def test_the_real_model_has_the_same_losses_with_the_fused_kernels(cli, tracking, interpreter, entry_point):
     settings = {
         "device": "cpu",
         "dtype": "float32",
@@ -147,11 +148,12 @@ def test_the_real_model_has_the_same_losses_with_the_fused_kernels(cli, tracking
     settings |= {"core_metric_every": -1, "sample_every": -1}
     runs = []
     for kernels in (1, 0):
-        process = cli.mlflow_run("h100_d12", settings | {"kernels": kernels, "run_name": f"kernels-{kernels}"})
+        process = cli.mlflow_run(entry_point, settings | {"kernels": kernels, "run_name": f"kernels-{kernels}"})
         assert process.wait() == 0, process.output
         runs.append(cli.history(f"kernels-{kernels}"))
     assert [run.latest("runtime")["kernels"] for run in runs] == ["mlp, qkv, cross_entropy, embedding", "none"]
     fused, plain = ([event["loss"] for event in run.events("step")] for run in runs)
+    print(fused, plain)
     assert fused == pytest.approx(plain, abs=1e-4) and len(set(fused)) == 3
 
 

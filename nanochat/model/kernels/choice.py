@@ -115,13 +115,14 @@ def _choose_fused(referee: Referee, kernel: str) -> Iterator[tuple[str, str]]:
         return
     loaders = [partial(load, kernel, runtime.compile) for load in (load_fused, load_rival)]
     precisions = [False] if kernel not in WITH_FP8 else [False, True] if runtime.fp8 is None else [runtime.fp8]
-    how = {"method": FUSIONS[kernel][1], "compile": runtime.compile and kernel in IN_COMPILED_CODE}
+    method, compile = FUSIONS[kernel][1], runtime.compile and kernel in IN_COMPILED_CODE
     for match in matches(referee.config, runtime.dtype, *FUSIONS[kernel], partial(definition, kernel)):
         if match.problem:
             referee.trials.append({"kernel": kernel, "layers": match.layers, "problem": match.problem})
             log.warning("The %s kernel steps aside for the plain code: %s.", kernel, match.problem)
         elif is_wanted and all(
-            referee.passes(kernel, match, loaders, not runtime.kernels, fp8=fp8, **how) for fp8 in precisions
+            referee.passes(kernel, match, loaders, not runtime.kernels, method, fp8=fp8, compile=compile)
+            for fp8 in precisions
         ):
             yield from ((path, kernel) for path in match.modules)
         elif kernel == LOSS:

@@ -23,10 +23,10 @@ def definition(mlp: Any, h: Tensor) -> Tensor:
 
 
 def fused(mlp: Any, h: Tensor) -> Tensor:
-    up, down, function = mlp.up.weight, mlp.down.weight, _MLP
+    up, down, function = mlp.up.weight, mlp.down.weight, _MLPInFP8 if mlp.up.fp8 else _MLP
     if mlp.up.fp8:  # ReLU² lets a row's length move past it, so that no neuron's size crowds out the others'
         length = lengths(up.detach())
-        up, down, function = up / length[:, None], down * length.square(), _MLPInFP8
+        up, down = up / length[:, None], down * length.square()
     return function.apply(h.flatten(0, -2), up.to(h.dtype), down.to(h.dtype)).unflatten(0, h.shape[:-1])
 
 
@@ -101,7 +101,8 @@ def _relu2(
 ) -> None:
     x, weight = tiled(x, positions, INPUTS, ROWS, DEPTH), tiled(weight, OUTPUTS, INPUTS, COLUMNS, DEPTH)
     out = tiled(out, positions, OUTPUTS, ROWS, HALF)
-    kept = None if squared is None else tiled(squared, positions, OUTPUTS, ROWS, HALF)
+    if squared is not None:
+        kept = tiled(squared, positions, OUTPUTS, ROWS, HALF)
     if transposed is not None:
         transposed = tiled(transposed, OUTPUTS, positions, HALF, ROWS)
     for turn in tl.range(ROUNDS, flatten=True):

@@ -23,7 +23,7 @@ def card(x: Tensor) -> tuple[int, bool]:
     if not x.is_cuda:
         return 132, True
     properties = torch.cuda.get_device_properties(x.device)
-    return properties.multi_processor_count, properties.shared_memory_per_block_optin > 200_000
+    return properties.multi_processor_count, properties.shared_memory_per_multiprocessor > 200_000
 
 
 def launch(kernel: Any, x: Tensor, weight: Tensor, *arguments: Any) -> None:

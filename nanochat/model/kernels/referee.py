@@ -40,7 +40,7 @@ class Referee:
 
     def passes(self, kernel: str, match: Match, loaders: list[Any], timed: bool, method: str = "", **how: Any) -> bool:
         """`loaders` give the candidate and its rival, and `how` is where its runtime differs from the run's."""
-        runtime = replace(self.runtime, **{"ranks": Ranks(), "fp8": False} | how)  # the worker is no rank
+        runtime = replace(self.runtime, ranks=Ranks(), fp8=how.pop("fp8", False), **how)  # the worker is no rank
         if runtime.device.type == "cuda":
             runtime = replace(runtime, device=torch.device("cuda", torch.cuda.current_device()))
         site = Site(self.config, runtime, self._rows, match, method)

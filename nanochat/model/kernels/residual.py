@@ -4,6 +4,7 @@ It rewrites whatever the model's code compiles to, so no edit can make it comput
 """
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -35,9 +36,9 @@ def _is_residual(match: Match) -> bool:
     )
 
 
-@rewrites(CallFunction(aten.add.Tensor, KeywordArg("x"), _PRODUCT), _is_residual, pass_dict=_RULES)  # type: ignore[arg-type]
+@rewrites(CallFunction(aten.add.Tensor, KeywordArg("x"), _PRODUCT), _is_residual, pass_dict=_RULES)
 def _rewrite(match: Match, x: fx.Node, a: fx.Node, b: fx.Node) -> None:
-    def added(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def added(x: Tensor, a: Tensor, b: Tensor) -> Any:
         return auto_functionalized(torch.ops.nanochat.add_product.default, total=x.clone(), a=a, b=b)[1]
 
     match.replace_by_example(added, [x, a, b], run_functional_passes=False)

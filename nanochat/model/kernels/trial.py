@@ -52,7 +52,7 @@ def run_trial(site: Site, *loaders: Callable[[], Callable[..., Any]]) -> Trial:
 
 
 @torch.enable_grad()
-def _trial(site: Site, functions: list[Callable[..., Any]]) -> Trial:
+def _trial(site: Site, functions: list[Any]) -> Trial:
     torch.manual_seed(0)
     device, dtype = site.runtime.device, site.runtime.dtype
     model = _model(site.config, device).place(device, dtype, sdpa)  # which rounds the tables

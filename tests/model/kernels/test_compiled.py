@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 SUMS = {
     "a residual sum": (lambda x, w: x + F.linear(x.sin(), w), 1),
     "two, of which the backward pass needs the first": (
-        lambda x, w: (y := x + F.linear(x.sin(), w)) + F.linear(y.sin(), w),
+        lambda x, w: (y := x + F.linear(x.sin(), w)) + F.linear(y, w),
         2,
     ),
     "a scaled branch": (lambda x, w: x.add(F.linear(x.sin(), w), alpha=2), 0),
