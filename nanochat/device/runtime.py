@@ -156,11 +156,15 @@ def configure_torch(runtime: Runtime) -> None:
 
 
 def configure_compiler() -> None:
+    import torch._inductor.config
     from torch._functorch.autograd_function import autograd_function_apply
 
     torch._dynamo.config.recompile_limit = 64  # one for each shape of matrix, not a leak
     # Or each start would trace a model with an autograd.Function again. Both of its passes are in the cache's key.
     autograd_function_apply._cacheable = True
+    torch._inductor.config.unsafe_marked_cacheable_functions = {  # and one that asks for cuDNN's attention
+        f"torch.nn.attention.{name}": str(torch.__version__) for name in ("_backend_from_string", "_sdpa_kernel")
+    }
 
 
 def _keep_freed_memory() -> None:

@@ -17,7 +17,7 @@ from nanochat.plan import Rates, make_plan, model_config
 from nanochat.store.history import History
 from nanochat.store.records import Settings
 from nanochat.store.storage import fingerprint
-from nanochat.train.job import UNPACKED, Job, derived_name
+from nanochat.train.job import UNPACKED, Job, aligned_for_fp8, derived_name
 from nanochat.train.origin import Origin
 
 FEW_STEPS = 10
@@ -81,7 +81,7 @@ class FinetuneJob(Job):
             self,
             experiment=replace(self.experiment, num_iterations=steps),
             plan=plan,
-            runtime=choose_runtime(self.execution, plan.flops, self.runtime.ranks),
+            runtime=aligned_for_fp8(choose_runtime(self.execution, plan.flops, self.runtime.ranks), self.experiment),
             source=Description(self.source.description, fingerprint(self.chats.identity, sha256)),
         )
 

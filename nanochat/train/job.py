@@ -135,6 +135,10 @@ def runtime_for(experiment: Experiment, plan: Plan, execution: Execution, ranks:
         full = full_plan(experiment, execution)
         if runtime.device.type == "cuda":  # measure the path that the full run would take
             runtime = choose_runtime(execution, full.flops, ranks)
+    return aligned_for_fp8(runtime, experiment)
+
+
+def aligned_for_fp8(runtime: Runtime, experiment: Experiment) -> Runtime:
     if runtime.fp8 is not False and experiment.max_seq_len % fp8.ALIGNMENT:
         log.warning("FP8 needs a --max-seq-len that is a multiple of %d, so this run does without it.", fp8.ALIGNMENT)
         return replace(runtime, fp8=False, reasons=runtime.reasons | {"fp8": "the context is not aligned"})

@@ -9,6 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from chats import conversations
+from corpora import write
 from helpers import QuietHandler, flags, serving, sigterm_after
 from nanochat.device import runtime
 from nanochat.model import attention, fp8
@@ -16,6 +18,7 @@ from nanochat.model.attention import sdpa
 from nanochat.model.gpt import GPT, Attention, ModelConfig
 from nanochat.model.kernels import choice, trial
 from nanochat.train import meter, setup, state
+from tasks import jsonl
 
 WIDE = {"aspect_ratio": 64, "dtype": "bfloat16"}  # wide enough for FP8
 
@@ -188,6 +191,14 @@ def test_fp8_layouts_pass_cudas_checks(outputs, inputs):
     x, weight = (each.detach().to(torch.float8_e4m3fn) for each in (x, weight))
     with pytest.raises(RuntimeError, match="col_major"):  # so the checks are really made
         torch._scaled_mm(x, weight.T.contiguous(), *torch.ones(2, device="meta"), out_dtype=torch.bfloat16)
+
+
+def test_fp8_says_so_where_the_context_is_not_aligned_in_training_and_in_fine_tuning(cli, fp8_on_cpu):
+    write(Path("chats.jsonl"), jsonl({"messages": each} for each in conversations(30)))
+    trained = cli.train(fp8=1, max_seq_len=40, total_batch_size=40, num_iterations=1)
+    tuning = {"model": "tiny", "data": "chats.jsonl", "num_iterations": 1, "tracking": 0, "report": 0}
+    for result in (trained, cli("sft", "--json", *flags(tuning | {"fp8": 1, "dtype": "float32"}))):
+        assert "multiple of 16" in result.err and runtime_of(result.json)["fp8"] is False
 
 
 def test_fp8_says_so_where_it_is_unsupported(cli):

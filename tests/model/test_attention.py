@@ -6,9 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._functorch._aot_autograd.autograd_cache import check_cacheable
 from torch.nn.attention import SDPBackend
 
 from models import lively_model
+from nanochat.device.runtime import configure_compiler
 from nanochat.model import attention
 from nanochat.model.attention import by_window, flash_package, sdpa, torch_flash
 from nanochat.model.cache import KVCache
@@ -121,12 +123,16 @@ def test_flex_attention_matches_the_definition_and_has_no_graph_break(monkeypatc
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, direction) for y in (actual, expected)))
 
 
-def test_the_cudnn_wrapper_has_no_graph_break():
+def test_the_cudnn_wrapper_has_no_graph_break_and_a_warm_start_can_find_it():
     """Only as far as capture: the backend itself is chosen on a GPU."""
+    configure_compiler()
     q = torch.empty(2, 256, 6, 128, dtype=torch.bfloat16)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "SDPBackend", SimpleNamespace(CUDNN_ATTENTION=SDPBackend.MATH))
-        assert torch.compile(attention.cudnn, fullgraph=True, backend="aot_eager")(q, q, q, 256).shape == q.shape
+        compiled = torch.compile(
+            attention.cudnn, fullgraph=True, backend=lambda graph, _: check_cacheable(graph) or graph
+        )
+        assert compiled(q, q, q, 256).shape == q.shape
 
 
 @torch.no_grad()

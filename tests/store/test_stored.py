@@ -34,7 +34,8 @@ def expected(request):
 
 
 def cached_files(home):
-    return {path: path.stat().st_mtime_ns for name in CACHES for path in (home / name).rglob("*") if path.is_file()}
+    paths = (path for name in CACHES for path in (home / name).rglob("*") if path.name != ".verified")
+    return {path: path.stat().st_mtime_ns for path in paths if path.is_file()}
 
 
 def test_it_opens_in_every_view(cli, expected, tracking):

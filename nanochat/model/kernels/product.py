@@ -5,6 +5,7 @@ a tensor's edges, so they need no masks. Hopper serves them with its copy engine
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,9 +35,13 @@ def launch(kernel: Any, x: Tensor, weight: Tensor, *arguments: Any) -> None:
     tiles = down * triton.cdiv(len(weight), COLUMNS.value)
     sizes = len(x), rows, depth, triton.cdiv(tiles, processors), math.gcd(down, ROWS_IN_CACHE), *weight.shape
     # For the descriptors. Triton keeps an allocator for each thread, and autograd has its own.
-    triton.set_allocator(lambda size, alignment, stream: x.new_empty(size, dtype=torch.int8))
+    triton.set_allocator(partial(_scratch, x.device))
     grid = (min(tiles, processors),)
     kernel[grid](x.contiguous(), weight.contiguous(), *arguments, *sizes, num_warps=WARPS, num_stages=STAGES)
+
+
+def _scratch(device: torch.device, size: int, alignment: int, stream: int | None) -> Tensor:
+    return torch.empty(size, dtype=torch.int8, device=device)
 
 
 @triton.jit

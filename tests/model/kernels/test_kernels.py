@@ -1,8 +1,10 @@
 """Each fused kernel against the plain module, in Triton's interpreter, and compiled for GPUs that are not here."""
 
+import gc
 import json
 import subprocess
 import sys
+import weakref
 from functools import partial
 
 import pytest
@@ -150,6 +152,16 @@ def test_loss_in_fp8(fp8_on_cpu, card, ids):
     targets[0, ::3] = loss.IGNORE
     loss_error, *errors = errors_in_fp8(cross_entropy.fused, model, model, model.summed_loss, [hidden, targets, ids])
     assert loss_error < 0.005 and min(errors) > 0.02 and max(errors) < 0.13, errors
+
+
+def test_a_pass_that_is_given_up_leaves_nothing_alive():
+    """Or a pass that ran out of memory would still hold its activations when it is tried with half the rows."""
+    kept = torch.randn(1, 8, 32, requires_grad=True)
+    reference = weakref.ref(kept)
+    cross_entropy.fused(model_of(torch.float32), kept.sin(), torch.ones(1, 8, dtype=torch.long))
+    del kept
+    gc.collect()
+    assert reference() is None
 
 
 def fused_score(raw, targets, vocab_size):
