@@ -13,7 +13,7 @@ from costs.transfer import route
 # The community's d12 baseline, not reproduced by us: dense bf16 peak, and MFU with and without short windows.
 # On the A100 only full windows were published.
 PUBLISHED = {"H100": (989e12, {True: 0.419, False: 0.463}), "A100": (312e12, {False: 0.59})}
-# The mean step on one H100 by preset and FP8, as benchmarks/whole_step.py projects it. No GPU has measured these.
+# The mean step on one H100 with FlashAttention 3, by preset and FP8, as benchmarks/whole_step.py projects it.
 PROJECTED_STEP_S = {
     ("h100_d12", False): 0.804,
     ("h100_d12", True): 0.677,
