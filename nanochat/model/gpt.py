@@ -270,18 +270,19 @@ class GPT(nn.Module):
         return self.head.weight.device
 
     def place(self, device: torch.device, dtype: torch.dtype, kernel: Kernel) -> "GPT":
+        """It is left in evaluation mode. Only a training pass leaves that."""
         self.dtype, self.kernel = dtype, kernel
         for module in self.modules():
             if isinstance(module, Embedding | nn.Embedding | NGrams):
                 module.to(torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
-        return self.to(device)
+        return self.to(device).eval()
 
     def for_inference(self) -> "GPT":
         """Cast the weights once, rather than for each product."""
         for module in self.modules():
             if isinstance(module, Linear):
                 module.to(self.dtype)
-        return self.requires_grad_(False)
+        return self.requires_grad_(False).eval()
 
     def use_fp8(self, on: bool) -> None:
         """In the MLPs, and in the head's kernel. Attention's maps are too small to repay their casts."""

@@ -20,8 +20,11 @@ _REFERENCE = [10.19664, 9.36327, 10.65014, 9.39509, 11.91211, 16.39117, 512, 512
 
 @torch.inference_mode()
 def probe(model: GPT) -> list[float]:
-    """Takes a model in float32 on the CPU, so that the device that trained it does not matter."""
-    config, windows, kernel = model.config, [], model.kernel
+    """Takes a model in float32 on the CPU, so that the device that trained it does not matter.
+
+    It leaves the model in evaluation mode.
+    """
+    config, windows, kernel = model.eval().config, [], model.kernel
 
     def attend(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
         windows.append(min(window, config.context))  # the input is too short to feel them

@@ -15,6 +15,7 @@ from nanochat.errors import RunFailed, is_out_of_memory
 from nanochat.model.gpt import GPT
 from nanochat.optim import Lap, no_lap
 from nanochat.store import pulse
+from nanochat.train.randomness import training
 
 T = TypeVar("T")
 Result = tuple[Tensor, Any]  # a pass's loss, and the gradient of any n-gram rows that it read
@@ -27,14 +28,14 @@ def micro_batch_rows(rows: int, device_batch_size: int) -> int:
 
 
 class Passes:
-    def __init__(self, model: GPT, rows: int, cuda_graphs: bool = False) -> None:
-        self.model, self.rows, self._cuda_graphs = model, rows, cuda_graphs
+    def __init__(self, model: GPT, rows: int, cuda_graphs: bool = False, seed: tuple[int, ...] = ()) -> None:
+        self.model, self.rows, self._cuda_graphs, self._seed = model, rows, cuda_graphs, seed
         self._graphs: dict[tuple[int, bool], _Graph] = {}
         self.ngram_grads: Tensor | None = None  # of what each position has read, (B, T, tables, columns)
         self.after_compile_error: Callable[[Exception], bool] = lambda error: False  # True to try again
 
     def accumulate(
-        self, inputs: Tensor, targets: Tensor, weight: Tensor, lap: Lap = no_lap, samples: Samples = None
+        self, inputs: Tensor, targets: Tensor, weight: Tensor, lap: Lap = no_lap, samples: Samples = None, step: int = 0
     ) -> Tensor:
         """Set the gradients to those of `weight` times the summed loss, and return that sum unweighted."""
         if (ngrams := self.model.ngrams) and (self.ngram_grads is None or len(self.ngram_grads) != len(inputs)):
@@ -46,9 +47,9 @@ class Passes:
             total, size = torch.zeros((), device=self.model.device), micro_batch_rows(len(inputs), rows)
             for own in (slice(start, start + size) for start in range(0, len(inputs), size)):
                 batch = inputs[own], targets[own], weight
-                loss, read = (
-                    self._replay(*batch) if self._cuda_graphs else self._one(*batch, lap, samples and samples[own])
-                )
+                graph = self._graph_for(*batch) if self._cuda_graphs else None  # first, since recording draws numbers
+                with training(self.model, *self._seed, step, own.start):
+                    loss, read = graph(*batch) if graph else self._one(*batch, lap, samples and samples[own])
                 total += loss
                 if self.ngram_grads is not None:
                     self.ngram_grads[own] = read
@@ -98,10 +99,11 @@ class Passes:
         lap("backward")
         return loss.detach(), ngrams.last_read.grad if ngrams and ngrams.last_read is not None else None
 
-    def _replay(self, inputs: Tensor, targets: Tensor, weight: Tensor) -> Result:
+    def _graph_for(self, inputs: Tensor, targets: Tensor, weight: Tensor) -> "_Graph":
         if (key := (len(inputs), self.model.fp8)) not in self._graphs:
-            self._graphs[key] = _Graph(self._one, inputs, targets, weight)
-        return self._graphs[key](inputs, targets, weight)
+            with training(self.model, 0):
+                self._graphs[key] = _Graph(self._one, inputs, targets, weight)
+        return self._graphs[key]
 
 
 class _Graph:

@@ -19,6 +19,7 @@ from nanochat.optim import Optimizer
 from nanochat.plan import Plan, model_config, rates_at
 from nanochat.store.records import Choices
 from nanochat.train.passes import Passes, micro_batch_rows
+from nanochat.train.randomness import require_steady_evaluation
 from nanochat.train.state import TrainState
 from nanochat.train.step import train_step
 
@@ -54,11 +55,13 @@ def new_state(
     configure_torch(runtime)
     kernels, rows = kernels or kernels_for(experiment, plan, runtime), rows_per_pass(experiment, plan, runtime)
     model = seeded_model(model_config(experiment), experiment.seed).place(runtime.device, runtime.dtype, sdpa)
+    require_steady_evaluation(model)
     optimizer = Optimizer(model, experiment, plan.batch_lr_scale, runtime.ranks)
     if runtime.compile:
         model.compile_regions()
         optimizer.compile()
-    state = TrainState(model, optimizer, Passes(model, rows, runtime.cuda_graphs), runtime.compile)
+    passes = Passes(model, rows, runtime.cuda_graphs, (experiment.seed, runtime.ranks.rank))
+    state = TrainState(model, optimizer, passes, runtime.compile)
 
     choices = runtime.describe()
     choices["reasons"]["attention"] = (

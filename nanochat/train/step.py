@@ -22,7 +22,7 @@ def train_step(
     if state.model.dtype == torch.float16:
         loss = _scaled_passes(state, inputs, targets, weight, lap, samples)
     else:
-        loss = state.passes.accumulate(inputs, targets, weight, lap, samples)
+        loss = state.passes.accumulate(inputs, targets, weight, lap, samples, state.step)
     if state.passes.ngram_grads is not None:
         state.optimizer.step_ngrams(state.step, rates, inputs, state.passes.ngram_grads)
     state.optimizer.step(state.step, rates, lap)
@@ -38,7 +38,7 @@ def _scaled_passes(
     if state.step % STEPS_TO_DOUBLE_SCALE == STEPS_TO_DOUBLE_SCALE - 1:
         scale *= 2
     while True:
-        loss = state.passes.accumulate(inputs, targets, weight * scale, lap, samples)
+        loss = state.passes.accumulate(inputs, targets, weight * scale, lap, samples, state.step)
         grads = [group.grads for group in state.optimizer.groups]
         grads += [] if state.passes.ngram_grads is None else [state.passes.ngram_grads]
         if state.ranks.sum(torch.stack([grad.sum() for grad in grads]).sum()).isfinite():

@@ -98,7 +98,7 @@ def _fresh(args: Any) -> Any:
 
 def _meta_model(config: ModelConfig, dtype: torch.dtype) -> GPT:
     with META:
-        return GPT(config).place(META, dtype, lambda q, k, v, window: q.clone())
+        return GPT(config).place(META, dtype, lambda q, k, v, window: q.clone()).train()
 
 
 @torch.enable_grad()

@@ -78,10 +78,10 @@ def _trial(site: Site, functions: list[Any]) -> Trial:
         return results | {name: grad for name, grad in grads.items() if grad is not None}
 
     model.zero_grad()
-    model.place(device, torch.float32, sdpa).use_fp8(False)
+    model.place(device, torch.float32, sdpa).train().use_fp8(False)
     expected = run(plain, tree_map_only(Tensor, _in_float32, args))
     model.zero_grad()
-    model.place(device, dtype, sdpa).use_fp8(bool(site.runtime.fp8))
+    model.place(device, dtype, sdpa).train().use_fp8(bool(site.runtime.fp8))
     actual, worst = run(functions[0], args), 0.0
     exact = dtype == torch.float32 and device.type == "cpu"
     for name, values in expected.items():

@@ -92,6 +92,7 @@ EDITS = {
     "leaky": ([RELU2, "F.leaky_relu(self.up(h), 1e-4).square()"], MLP),
     "a gain within rounding": ([RELU2, f"{RELU2} * 1.0001"], MLP),
     "a clamp that random inputs never reach": ([RELU2, f"{RELU2}.clamp(max=1e6)"], MLP),
+    "dropout": ([RELU2, f"F.dropout({RELU2}, 0.1, self.training)"], MLP),
     "another power": ([RELU2, "F.relu(self.up(h)) ** 2.001"], MLP),
     "only the gradient": ([RELU2, "F.relu(self.up(h.detach()) + 0 * self.up(h)).square()"], MLP),
     "a neutral parameter": (
