@@ -9,8 +9,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 
-def load(model: str | PathLike[str], store: str | PathLike[str] | None = None) -> "Model":
-    """A model to `generate`, `chat` and `score` with. `model` and `store` are as for --model and --store."""
+def load(
+    model: str | PathLike[str],
+    store: str | PathLike[str] | None = None,
+    *,
+    stored_code: bool = False,
+    mix_code: bool = False,
+) -> "Model":
+    """A model to `generate`, `chat` and `score` with. The arguments are as the flags of the same names."""
     from nanochat.workflows.notebook import load
 
-    return load(fspath(model), fspath(store) if store else None)
+    return load(fspath(model), fspath(store) if store else None, stored_code, mix_code)

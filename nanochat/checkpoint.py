@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import re
-import shlex
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -205,11 +204,9 @@ class Checkpoint:
         return model_code == model_code_sha256() or None
 
     def how_to_restore(self) -> str:
-        if "probe" not in (meta := self.meta()):
+        if "probe" not in self.meta():
             return "Its run has no stored source, so check out the code that made it."
-        place = re.fullmatch(r"(.+)/runs/([^/]+)/checkpoints/attempt0*(\d+)-step\d+", self.uri)
-        words = [place[2], "--attempt", place[3], "--store", place[1]] if place else [meta["run"]]
-        return f"`nanochat code {shlex.join(words)} --out DIR` restores the code that made it."
+        return "Add --stored-code (in Python, stored_code=True) to use the code that made it."
 
     @torch.no_grad()
     def load_into(self, name: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -184,6 +184,8 @@ class Execution:
     store: str | None = setting(
         None, "a folder, s3://BUCKET/PREFIX, or s3 for your own bucket; by default NANOCHAT_STORE or NANOCHAT_HOME"
     )
+    stored_code: bool = setting(False, "use the code that the named run or model stored, in place of yours")
+    mix_code: bool = setting(False, "put weights that other code made through yours, and record that")
 
     device: str = setting("auto", "auto is CUDA, then MPS, then CPU", choices=("auto", "cuda", "mps", "cpu"))
     dtype: str = setting(
@@ -254,6 +256,8 @@ class Execution:
 
     def __post_init__(self) -> None:
         check_rules(self)
+        if self.stored_code and self.mix_code:
+            raise UserError("--stored-code uses the run's code, and --mix-code uses yours. Give one of them.")
         if self.node_rank >= self.nnodes or (self.nnodes > 1 and not self.master_addr):
             raise UserError("Several machines need --nnodes, a --node-rank below it, and --master-addr.")
         if self.master_addr and not re.fullmatch(r"[\w.-]+(:\d{1,5})?", self.master_addr):

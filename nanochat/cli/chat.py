@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
             )
         except ValueError as error:
             raise UserError(f"--prompt: {error}.") from error
-        return {"text": _show(reply, terminal), "finish_reason": reply.finish_reason}
+        return {"model": engine.name, "text": _show(reply, terminal), "finish_reason": reply.finish_reason}
 
     kind = "" if engine.is_chat_model else ", a base model"
     terminal.say(
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
                     f"This message is too long for the model, which reads {engine.model.config.context:,} tokens."
                 )
                 terminal.complain("This conversation is full. Type /new to start another." if messages else too_long)
-    return {"messages": messages}
+    return {"model": engine.name, "messages": messages}
 
 
 def _show(reply: "Reply", terminal: Terminal) -> str:

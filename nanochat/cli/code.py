@@ -1,4 +1,4 @@
-"""Show or restore the source that made a run. It is never run."""
+"""Show or restore the source that made a run."""
 
 import argparse
 from collections.abc import Mapping

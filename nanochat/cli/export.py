@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Mapping
 
-from nanochat.cli.flags import add_store
+from nanochat.cli.flags import add_store, add_switch
 from nanochat.config import user_path
 from nanochat.errors import UserError
 from nanochat.tracking.terminal import Terminal
@@ -20,19 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="upstream",
         help="upstream's NANOCHAT_BASE_DIR, a transformers model or an MLflow model (default: upstream)",
     )
-    parser.add_argument(
-        "--stored-code",
-        action="store_true",
-        help="run and ship the model's code as the run stored it, not as it is now",
-    )
+    add_switch(parser, "--stored-code", "run and ship the model's code as the run stored it, not as it is now")
     add_store(parser)
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
     if not arguments.folder and arguments.format != "mlflow":
         raise UserError("A folder to write to is required: nanochat export FOLDER --model NAME.")
-    if arguments.stored_code and arguments.format == "upstream":
-        raise UserError("Upstream's layout holds no code. Leave out --stored-code, or give --format hf or mlflow.")
     from nanochat.workflows.export import export_hugging_face, export_mlflow, log_model
     from nanochat.workflows.interchange import export_model
 
@@ -43,7 +37,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
         return {"model": uri}
     folder = user_path(arguments.folder)
     if arguments.format == "upstream":
-        written = export_model(arguments.model, arguments.store, folder)
+        written = export_model(*model, folder)
         terminal.say(f"Wrote {written}. In upstream, set NANOCHAT_BASE_DIR={folder}.")
         return {"model": str(written)}
     error = (export_hugging_face if arguments.format == "hf" else export_mlflow)(*model, folder)

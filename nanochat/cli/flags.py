@@ -19,6 +19,8 @@ from nanochat.workflows.settings import resolve
 # Of the execution settings: those that `eval` takes, and those that `sft` does not.
 EVAL_EXECUTION = (
     "store",
+    "stored_code",
+    "mix_code",
     "device",
     "dtype",
     "device_batch_size",
@@ -151,6 +153,17 @@ def given_flags(arguments: argparse.Namespace) -> list[str]:
     return as_flags(({"preset": arguments.preset} if arguments.preset else {}) | given_settings(arguments))
 
 
+def without(argv: list[str], *switches: str) -> list[str]:
+    """For code that may be older than these switches."""
+    kept, follows = [], False
+    for word in argv:
+        is_it = word.partition("=")[0].replace("_", "-") in switches
+        if not (is_it or (follows and word.lower() in _SWITCH_VALUES)):
+            kept.append(word)
+        follows = is_it and "=" not in word
+    return kept
+
+
 def add_store(parser: argparse.ArgumentParser) -> None:
     add_fields(parser, Execution, only=["store"])
     parser.set_defaults(store=None)
@@ -159,7 +172,7 @@ def add_store(parser: argparse.ArgumentParser) -> None:
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, metavar="M", help="a run's name, an MLflow run id, or a checkpoint")
     add_fields(parser, Sampling)
-    add_fields(parser, Execution, only=("store", "device", "dtype"))
+    add_fields(parser, Execution, only=("store", "stored_code", "mix_code", "device", "dtype"))
 
 
 def read_settings(arguments: argparse.Namespace) -> tuple[Experiment, Execution]:

@@ -7,13 +7,17 @@ import io
 import json
 import logging
 import os
+import subprocess
 import sys
 import traceback
-from argparse import RawDescriptionHelpFormatter
+from argparse import Namespace, RawDescriptionHelpFormatter
+from collections.abc import Callable
 from typing import NoReturn
 
 from nanochat import __version__
-from nanochat.cli.flags import Parser
+from nanochat.cli.flags import Parser, without
+from nanochat.cloud.identity import known_cloud
+from nanochat.config import Execution, read_fields
 from nanochat.errors import (
     EXIT_FAILED,
     EXIT_RESUMABLE,
@@ -36,6 +40,7 @@ from nanochat.store.provenance import own_commit
 from nanochat.store.source import own_source
 from nanochat.store.stop import Stop
 from nanochat.tracking.terminal import Terminal
+from nanochat.workflows import stored_code
 
 # Each names a module here with `add_arguments` and `run`, which imports torch only once it runs.
 GROUPS = {
@@ -66,8 +71,8 @@ def build_parser() -> Parser:
     return parser
 
 
-def main(argv: list[str] | None = None) -> int:
-    """Run a command line and return its exit code."""
+def main(argv: list[str] | None = None, start: Callable[..., int] = subprocess.call) -> int:
+    """Run a command line and return its exit code. `start` runs it instead, if it is for a run's stored code."""
     argv = sys.argv[1:] if argv is None else argv
     # Of a run's processes, the first speaks, and the first on each machine reports errors that all share.
     leads, speaks_for_machine = (os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK"))
@@ -83,6 +88,9 @@ def main(argv: list[str] | None = None) -> int:
         log.addHandler(terminal)
         log.setLevel(logging.INFO if leads else logging.ERROR)
         log.propagate = False
+        if maker := _whose_code(arguments):
+            command, environment = stored_code.command_for(maker, without(argv, "--stored-code", "--mix-code"))
+            return start(command, env=environment)
         try:
             with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
                 code, result = 0, arguments.run(arguments, terminal)
@@ -98,6 +106,26 @@ def main(argv: list[str] | None = None) -> int:
         return code
     finally:
         log.removeHandler(terminal)
+
+
+def _whose_code(arguments: Namespace) -> stored_code.Maker | None:
+    """None for this code. `export` keeps its own wrappers, and a job's VM chooses for itself."""
+    given, command = vars(arguments), arguments.command
+    trains = command in ("train", "sft", "speedrun") and not (given.get("mix_code") or given.get("preview"))
+    if command in ("export", "launch") or given.get("sky") or not (trains or given.get("stored_code")):
+        return None
+    execution, stop = read_fields(Execution, given), arguments.stop
+    with stop.on_signals(), stop.interruptible():
+        if not execution.stored_code:
+            return stored_code.of_resume(execution.run_name, execution.store, known_cloud(execution.cloud))
+        model = execution.from_ or given.get("model")
+        return stored_code.of_named(execution.run_name, given.get("name"), model, execution.store)
+
+
+def _become(command: list[str], env: dict[str, str]) -> NoReturn:
+    """In this very process, so that signals, the terminal and the exit code are the other code's."""
+    sys.stdout.flush()
+    os.execve(command[0], command, env)
 
 
 def _explain(error: BaseException) -> tuple[int, str]:
@@ -129,7 +157,7 @@ def _explain(error: BaseException) -> tuple[int, str]:
 
 def run() -> NoReturn:
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # before torch loads
-    code = main()
+    code = main(start=_become)
     if code == 0:
         atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):

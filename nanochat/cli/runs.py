@@ -46,13 +46,14 @@ def _last_active(summary: Summary) -> float:
 
 def _row(summary: Summary) -> list[str]:
     core = summary["core_result"]
+    step = f" (step {core['step']})" if core and core["step"] != summary["step"] else ""
     return [
         summary["name"],
         f"{datetime.fromtimestamp(summary['created']):%Y-%m-%d %H:%M}",
         summary["status"],
         f"{summary['step']}/{summary['num_iterations']}",
         figure(summary["val_bpb"], ".4f"),
-        figure(core and core["core"], ".4f") + " (partial)" * bool(core and is_partial(core)),
+        figure(core and core["core"], ".4f") + step + " (partial)" * bool(core and is_partial(core)),
         figure(summary["tok_per_sec"], ",.0f"),
         duration(summary["wall_s"]),
         dollars(summary["cost_usd"]),

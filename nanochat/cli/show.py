@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from nanochat.cli.flags import add_store, add_switch
 from nanochat.errors import Interrupted
-from nanochat.results.summary import summarize
+from nanochat.results.summary import MIXTURE, summarize
 from nanochat.results.tables import attempts_table, cost_table
 from nanochat.store.run import Run
 from nanochat.tracking.printouts import print_summary
@@ -31,6 +31,8 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     summary = summarize(Run(store, arguments.name).history())
     if not arguments.json:
         print_summary(summary, store.uri, terminal)
+        if summary["mixed_code"]:
+            terminal.say(MIXTURE, "bold")
         for header, *rows in (attempts_table(summary), cost_table(summary)):
             terminal.say("")
             terminal.table(header, rows)

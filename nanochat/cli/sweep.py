@@ -3,6 +3,7 @@
 import argparse
 import itertools
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 
 from nanochat.cli.flags import (
@@ -16,12 +17,13 @@ from nanochat.cli.flags import (
 )
 from nanochat.cloud.skypilot import Task
 from nanochat.config import as_flags, comma_list
-from nanochat.errors import UserError
+from nanochat.errors import NoBucketYet, UserError
 from nanochat.results.sweeps import SETTINGS, name_in_sweep
 from nanochat.store.provenance import training_sha256
 from nanochat.store.storage import fingerprint
 from nanochat.tracking.terminal import Terminal
 from nanochat.workflows.points import Point
+from nanochat.workflows.stores import open_store
 
 MAX_RUNS = 500
 
@@ -44,7 +46,10 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     name, points = _grid(arguments)
     if task:
         from nanochat.workflows.launch import launch
+        from nanochat.workflows.sweep import check_one_code
 
+        with suppress(NoBucketYet):
+            check_one_code(name, points, open_store(points[0].execution.store))
         result = {"name": name} | launch(points, task, arguments.stop, terminal, **launch_switches(arguments))
         terminal.say(f"Compare them with: nanochat compare '{name}-*' --store {result['store']}")
         return result

@@ -19,6 +19,7 @@ from nanochat.store.source import Files, source_sha256
 # The real one registers an operator with torch, and a second copy would replace ours.
 _STAND_INS = {"nanochat/model/diagnostics.py": b'def diagnose(name, value):\n    """Only training keeps metrics."""\n'}
 _providers = cache(packages_distributions)
+_scratch = cache(tempfile.TemporaryDirectory)  # lasts, since a loaded model may import more when it is called
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,14 @@ class Bundle:
 
     @contextmanager
     def imported(self) -> Iterator[ModuleType]:
-        with tempfile.TemporaryDirectory() as folder:
-            self.write(Path(folder, self.package))
-            sys.path.insert(0, folder)
-            try:
-                yield importlib.import_module(f"{self.package}.{self.entry}")
-            finally:
-                sys.path.remove(folder)
+        folder = _scratch().name
+        self.write(Path(folder, self.package))
+        importlib.invalidate_caches()
+        sys.path.insert(0, folder)
+        try:
+            yield importlib.import_module(f"{self.package}.{self.entry}")
+        finally:
+            sys.path.remove(folder)
 
     def requirements(self) -> list[str]:
         """Pinned to what is installed, less a build's label such as +cpu, which no index has."""

@@ -1,10 +1,10 @@
-"""A run's CORE results, for the terminal and for MLflow."""
+"""A run's CORE and chat results, for the terminal and for MLflow."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from nanochat.store.history import History
-from nanochat.store.records import Event
+from nanochat.store.records import Event, TaskScore
 
 CORE_TASKS, USUAL_EXAMPLES = 22, 500
 PUBLISHED = {"d12, published (500 examples a task)": 0.140, "GPT-2 XL, published": 0.256525}
@@ -26,6 +26,15 @@ def core_results(history: History) -> Iterator[tuple[Event, bool]]:
 def leading_result(history: History) -> Event | None:
     leading = [event for event, leads in core_results(history) if leads]
     return max(leading, key=lambda event: (event["step"], event["time"]), default=None)
+
+
+def chat_scores(history: History, step: int | None) -> dict[str, TaskScore]:
+    """Of each task, that step's score on the most examples."""
+    scores: dict[str, TaskScore] = {}
+    for event in (event for event in history.results("chat") if event["step"] == step):
+        for label, task in event["chat_tasks"].items():
+            scores[label] = max(task, scores.get(label, task), key=lambda each: each["examples"])
+    return scores
 
 
 def core_metrics(event: Event) -> dict[str, float]:
@@ -54,4 +63,5 @@ def is_partial(event: Event) -> bool:
 
 
 def core_headline(event: Event) -> str:
-    return f"{event['core']:.4f} ± {event['core_stderr']:.4f} ({core_basis(event)})"
+    step = f", at step {event['step']}" if "step" in event else ""
+    return f"{event['core']:.4f} ± {event['core_stderr']:.4f} ({core_basis(event)}){step}"

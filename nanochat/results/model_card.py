@@ -9,7 +9,7 @@ from nanochat.data.chat_sets import MIXTURE as MIXED_SETS
 from nanochat.data.chat_sources import MIXTURE
 from nanochat.data.shards import NAMED_SETS
 from nanochat.data.sources import BUILTIN
-from nanochat.results.core_results import core_headline, core_results
+from nanochat.results.core_results import chat_scores, core_headline, core_results
 from nanochat.results.figures import dollars, duration
 from nanochat.results.report import markdown_table, markdown_text
 from nanochat.results.summary import summarize
@@ -74,8 +74,8 @@ def _results(history: History, step: int, is_chat_model: bool) -> list[str]:
     if cores := [event for event, leads in core_results(history) if leads and event["step"] == step]:
         rows.append(["CORE", core_headline(cores[-1])])
         tables.append(core_table(cores[-1]["tasks"]))
-    if chats := [event["chat_tasks"] for event in history.results("chat") if event["step"] == step]:
-        tables.append(chat_table({label: task for each in chats for label, task in each.items()}))
+    if chats := chat_scores(history, step):
+        tables.append(chat_table(chats))
     if summary["source"] != "imported":
         rows.append([f"time of the run's {summary['step']:,} steps", duration(summary["wall_s"])])
     rows.append(["cost of the run", dollars(summary["cost_usd"])])

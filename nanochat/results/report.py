@@ -9,7 +9,7 @@ from nanochat.results.compare import Comparison, as_csv, priced
 from nanochat.results.core_results import core_headline
 from nanochat.results.figures import dollars, duration, figure
 from nanochat.results.series import new_points
-from nanochat.results.summary import summarize, trained_attempts
+from nanochat.results.summary import MIXTURE, summarize, trained_attempts
 from nanochat.results.tables import (
     COMPARISON_KEY,
     Table,
@@ -56,7 +56,7 @@ def report_files(history: History) -> dict[str, bytes]:
             f"{figure(summary['peak_memory_gb'], '.1f')} GB",
         ],
     ]
-    page = [f"# {markdown_text(summary['name'])}", markdown_table(result)]
+    page = [f"# {markdown_text(summary['name'])}", markdown_table(result), *[MIXTURE] * summary["mixed_code"]]
     if importlib.util.find_spec("matplotlib"):
         from nanochat.results.plots import curves
 
@@ -68,9 +68,9 @@ def report_files(history: History) -> dict[str, bytes]:
     page += ["## Attempts", markdown_table(attempts_table(summary))]
 
     if core := summary["core_result"]:
-        page += ["## CORE", f"{core_headline(core)}, at step {core['step']}", markdown_table(core_table(core["tasks"]))]
+        page += ["## CORE", core_headline(core), markdown_table(core_table(core["tasks"]))]
     if summary["chat_tasks"]:
-        page += ["## Chat", markdown_table(chat_table(summary["chat_tasks"]))]
+        page += ["## Chat", f"At step {summary['chat_step']}", markdown_table(chat_table(summary["chat_tasks"]))]
     if summary["samples"]:
         page += [
             "## Samples",

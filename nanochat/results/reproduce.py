@@ -27,7 +27,7 @@ def reproducing_command(history: History) -> str | None:
         how += [*WHAT_IT_MEASURES, "dry_run", "project_steps"]
     settings |= {name: execution.get(name) for name in how}
     if "base_run" in experiment:  # what is left out would be the base's, which need not be the default
-        settings["store"] = execution.get("store")
+        settings |= {"store": execution.get("store"), "mix_code": parent and parent.get("other_code")}
     else:
         settings = {name: value for name, value in settings.items() if value != usual.get(name)}
     settings = {name: value for name, value in settings.items() if value is not None}

@@ -5,7 +5,7 @@ from typing import Literal, TypedDict, cast
 
 from costs.ledger import Entry, Statement, dollars, statement, total
 from nanochat.results.billing import billing_of, last_heard, ledger
-from nanochat.results.core_results import leading_result
+from nanochat.results.core_results import chat_scores, leading_result
 from nanochat.store import clock
 from nanochat.store.history import AttemptLog, History
 from nanochat.store.provenance import is_known_dead
@@ -58,6 +58,8 @@ class Summary(TypedDict):
     core: float | None
     core_result: Event | None
     chat_tasks: dict[str, TaskScore]
+    chat_step: int | None
+    mixed_code: bool  # its weights are the work of more than one version of the code
     checkpoint: str | None
     checkpoint_step: int | None
     weights_sha256: str | None
@@ -83,6 +85,9 @@ class Summary(TypedDict):
     attempts: list[AttemptSummary]
 
 
+MIXTURE = "These weights are a mixture: more than one version of the code has trained them."
+
+
 def attempt_status(attempt: AttemptLog, is_latest: bool) -> str:
     if end := attempt.last("end"):
         return str(end["status"])
@@ -93,9 +98,9 @@ def attempt_status(attempt: AttemptLog, is_latest: bool) -> str:
 def run_status(history: History) -> str:
     if history.finished:
         return "finished"
-    logs = history.attempts or history.evaluations  # a model from elsewhere has only the latter
+    logs = history.standing() or history.evaluations  # a model from elsewhere has only the latter
     if logs:
-        return attempt_status(logs[-1], is_latest=True)
+        return attempt_status(logs[-1], is_latest=logs[-1] is (history.attempts or logs)[-1])
     return "finished" if "model" in history.record["experiment"] else "interrupted"  # or it was only logged
 
 
@@ -113,17 +118,23 @@ def summarize(history: History) -> Summary:
     saved, evaluated = history.saved(), history.latest("eval")
     core, parent = leading_result(history), history.record.get("parent")
     saves = {event["step"] for event in history.events("checkpoint") if history.removed != "checkpoints"}
+    step = history.latest("step", "resume").get("step", history.first_step)
+    chat_step = max((event["step"] for event in history.results("chat")), default=None)
+    codes = [each.info["code"] for each in history.attempts if each.last("checkpoint")]
+    versions = {code.get("training_sha256", code["sha256"]) for code in codes} - {"unknown"}
     return {
         "name": history.record["name"],
         "status": status,
-        "step": history.latest("step", "resume").get("step", history.first_step),
+        "step": step,
         "num_iterations": last_step,
         "loss": history.latest("step").get("loss"),
         "val_bpb": evaluated.get("val_bpb"),
         "val_bpb_step": evaluated.get("step"),
-        "core": core["core"] if core else None,
+        "core": core["core"] if core and (core["step"] == step or not history.finished) else None,
         "core_result": _values(core),
-        "chat_tasks": {label: task for event in history.results("chat") for label, task in event["chat_tasks"].items()},
+        "chat_tasks": chat_scores(history, chat_step),
+        "chat_step": chat_step,
+        "mixed_code": len(versions) > 1 or bool(parent and parent.get("other_code")),
         "checkpoint": None if history.removed == "checkpoints" else saved.get("folder"),
         "checkpoint_step": saved.get("step"),
         "weights_sha256": saved.get("weights_sha256"),

@@ -31,6 +31,12 @@ class AttemptLog:
     def last(self, kind: str) -> Event | None:
         return events[-1] if (events := self.of(kind)) else None
 
+    @property
+    def was_refused(self) -> bool:
+        """It ended in a message to the user before its first step. Every other failure leaves a traceback."""
+        end, has_tracebacks = self.last("end") or Event(), "training_sha256" in self.info["code"]
+        return has_tracebacks and end.get("status") == "failed" and "traceback" not in end and not self.of("step")
+
 
 @dataclass(frozen=True)
 class History:
@@ -48,9 +54,13 @@ class History:
     def events(self, kind: str) -> Iterator[Event]:
         return (event for attempt in self.attempts for event in attempt.of(kind))
 
+    def standing(self) -> list[AttemptLog]:
+        """The attempts that say where the run stands. A refusal changes nothing."""
+        return [each for each in self.attempts if not each.was_refused] or self.attempts
+
     def latest(self, *kinds: str) -> Event:
         """The last event of these kinds in training, and of the first kind that its attempt has; empty if none."""
-        events = (attempt.last(kind) for attempt in reversed(self.attempts) for kind in kinds)
+        events = (attempt.last(kind) for attempt in reversed(self.standing()) for kind in kinds)
         return next(filter(None, events), Event())
 
     def saved(self) -> Event:

@@ -3,12 +3,17 @@
 import hashlib
 import os
 import platform
+import re
 from functools import cache
 from pathlib import Path
 
 from nanochat import __version__
+from nanochat.errors import StoreUnavailable, UserError
+from nanochat.store.history import AttemptLog, History
 from nanochat.store.records import CodeVersion, Process
-from nanochat.store.source import PACKAGES, git, own_source, source_sha256, training_source_sha256
+from nanochat.store.requests import this_job
+from nanochat.store.run import Run
+from nanochat.store.source import PACKAGES, git, own_source, source_sha256, stored_source, training_source_sha256
 
 COMMIT_VARIABLE = "NANOCHAT_COMMIT"  # for a copy that has no .git; a + at its end marks uncommitted edits
 
@@ -21,6 +26,39 @@ def code_sha256() -> str:
 @cache
 def training_sha256() -> str:
     return training_source_sha256(own_source())
+
+
+def other_code(run: Run, history: History) -> AttemptLog | None:
+    """The attempt that made the run's newest weights, unless its code trains as this does."""
+    if all(each.info["code"].get("training_sha256") == training_sha256() for each in history.attempts):
+        return None
+    # A kill can come between a save and its line in the journal.
+    listed = re.findall(r"attempt(\d+)-step\d+/manifest", " ".join(run.store.sizes(f"{run.folder}/checkpoints")))
+    saved = [each for each in history.attempts if each.last("checkpoint") or each.number in map(int, listed)]
+    if not saved or (code := saved[-1].info["code"])["sha256"] == "unknown":
+        return None
+    if code.get("training_sha256") == training_sha256():
+        return None
+    files = stored_source(run, code["sha256"])  # hashed afresh, since another Python spells the same code otherwise
+    return None if files and training_source_sha256(files) == training_sha256() else saved[-1]
+
+
+def check_same_code(run: Run, history: History) -> None:
+    """Before this code adds to a run, or gives its results as its own."""
+    if not (attempt := other_code(run, history)):
+        return
+    if history.finished:
+        raise UserError(
+            f"{run.name} was trained by other code, so its results are not yours. Give another --run-name to train "
+            f"with your code. `nanochat show {run.name}` shows the old results."
+        )
+    if this_job() and stored_source(run, attempt.info["code"]["sha256"]):  # so that the job is launched again
+        raise StoreUnavailable(f"the stored source of {run.name} could not be read at first")
+    if "training_sha256" in attempt.info["code"]:  # the first release kept no source, and has only the model's probe
+        raise UserError(
+            f"{run.name} was begun by other code. Add --run-name {run.name} --stored-code to go on with that, or "
+            "--mix-code to go on with yours; or give another --run-name."
+        )
 
 
 def model_code_sha256() -> str:

@@ -19,6 +19,7 @@ class Parent(TypedDict):
     texts: list[str]  # the `source` of it and of each ancestor
     cost_usd: float | None  # up to that step, with its ancestors
     wall_s: float | None
+    other_code: NotRequired[bool]  # --mix-code put its weights through other mathematics than made them
 
 
 class RunRecord(TypedDict):

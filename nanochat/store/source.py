@@ -4,6 +4,7 @@ import ast
 import difflib
 import hashlib
 import io
+import os
 import re
 import subprocess
 import zipfile
@@ -12,35 +13,71 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
+from nanochat.config import home
 from nanochat.errors import UserError
+from nanochat.store.history import AttemptLog
+from nanochat.store.imports import reached
 from nanochat.store.run import Run
+from nanochat.store.storage import LocalStore
 
 Files = Mapping[str, bytes]  # by path within the checkout
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("nanochat", "costs")
-# Only these are kept, so that a stray file of keys never goes along.
-_OWN = re.compile(r"(nanochat|costs)/(\w+/)*\w+\.py|nanochat/chat/page\.\w+|costs/prices\.csv")
-# Any other module counts, a new one too. A kernel runs only while it matches the plain code.
-_CANNOT_CHANGE_WEIGHTS = re.compile(
-    r"nanochat/(cli|workflows|tracking|results|cloud|chat|interchange|hardware|evals|store|model/kernels)/.*"
-    r"|nanochat/(__\w+|config|presets|errors|checkpoint|model/(cache|diagnostics|generate|probe)|text/calculator"
-    r"|train/(checkpoint\w+|evaluations|footprint|meter|saved_work|warmup)|device/(compile_cache|context)"
-    r"|data/(advice|cache|download|progress))\.py|costs/.*"
-)
+# A run's identity is all that these import, directly or not, so a new file counts as soon as training uses it.
+_TRAINING = [f"nanochat/workflows/{name}.py" for name in ("train", "branch", "finetune")]
+# The exceptions, each by name: they only watch a run, keep its records or fetch its files.
+_ONLY_WATCH = {
+    f"{folder}/{name}.py"
+    for folder, names in {
+        "nanochat": "__init__ errors",
+        "nanochat/workflows": "leader models sharing stores watchdog",
+        "nanochat/tracking": "system terminal",
+        "nanochat/results": "compare series summary",
+        "nanochat/train": "footprint meter saved_work",
+        "nanochat/evals": "hugging_face samples",
+        "nanochat/evals/core": "bundle evaluate tasks",
+        "nanochat/data": "advice download progress",
+        "nanochat/model": "diagnostics generate probe",
+        "nanochat/store": "attempt clock history provenance pulse records redaction run shapes spare stop storage",
+        "costs": "ledger",
+    }.items()
+    for name in names.split()
+}
 _LOGGING = re.compile(
-    r"(print|diagnose|(log|logger|logging|warnings)\.\w+|[\w.]*context\.record)\(|\w+ = logging\.getLogger\("
+    r"(print|diagnose|(log|logger|logging|warnings)\.(debug|info|warn|warning|error|exception|critical)"
+    r"|[\w.]*context\.record)\(|\w+ = logging\.getLogger\("
     r"|import (logging|warnings)$|from nanochat\.model\.diagnostics import"
 )
 
 
 @cache
 def own_source() -> Files:
-    """Read once, at start-up, so that an edit during a run is not taken for the code that is running."""
-    paths = {path.relative_to(ROOT).as_posix(): path for name in PACKAGES for path in (ROOT / name).rglob("*.*")}
-    ignored = git("ls-files", "--others", "--ignored", "--exclude-standard", "--directory", *PACKAGES).decode()
-    names = (name for name in paths if _OWN.fullmatch(name) and not name.startswith(tuple(ignored.splitlines())))
-    return {name: paths[name].read_bytes() for name in sorted(names) if paths[name].is_file()}
+    """Tracked files and imported modules, so that a stray file of keys never goes along.
+
+    Read once, at start-up, so that an edit during a run is not taken for the code that is running.
+    """
+    paths = (path for name in PACKAGES for path in (ROOT / name).rglob("*.*") if path.suffix != ".pyc")
+    names = {path.relative_to(ROOT).as_posix() for path in paths}
+    is_installed = ROOT.name in ("site-packages", "dist-packages")  # then its neighbours are not the user's modules
+
+    @cache
+    def read(name: str) -> bytes | None:
+        is_ours = name in names or not (is_installed or name.partition("/")[0] in PACKAGES)
+        return (ROOT / name).read_bytes() if is_ours and (ROOT / name).is_file() else None
+
+    files = reached(["nanochat/__main__.py"], names, read, generous=False)
+    if tracked := _listed_by_git(*PACKAGES):
+        modules = [name for name in files if name.endswith(".py")]
+        kept = tracked | _listed_by_git("--cached", "--others", "--exclude-standard", "--", *modules)
+        files = {name: data for name in kept if (data := read(name)) is not None}
+    # Even if git ignores it, since the run cannot be repeated without it.
+    files |= reached(_TRAINING, names, read, ends=_ONLY_WATCH, generous=True)
+    return dict(sorted(files.items()))
+
+
+def _listed_by_git(*arguments: str) -> set[str]:
+    return {os.fsdecode(name) for name in git("ls-files", "-z", *arguments).split(b"\0") if name}
 
 
 def git(*arguments: str) -> bytes:
@@ -63,8 +100,12 @@ def source_sha256(files: Files) -> str:
 
 
 def training_source_sha256(files: Files) -> str:
-    """Of what can change the weights: some of the modules, less their comments, docstrings, layout and logging."""
-    kept = {name: _essence(data) for name, data in files.items() if not _CANNOT_CHANGE_WEIGHTS.fullmatch(name)}
+    """Of what can change the weights, less its comments, docstrings, layout and logging."""
+    return essence_sha256(reached(_TRAINING, files, files.get, ends=_ONLY_WATCH, generous=True))
+
+
+def essence_sha256(files: Files) -> str:
+    kept = {name: _essence(data) if name.endswith(".py") else data for name, data in files.items()}
     return source_sha256({name: data for name, data in kept.items() if data})
 
 
@@ -77,10 +118,11 @@ class _WithoutLogging(ast.NodeTransformer):
         return None if isinstance(node, ast.If) and not node.body and not node.orelse else node
 
 
+@cache
 def _essence(code: bytes) -> bytes:
     try:
         return ast.unparse(_WithoutLogging().visit(ast.parse(code)) or ast.Pass()).encode()
-    except (SyntaxError, ValueError):  # a draft that nothing imports
+    except (SyntaxError, ValueError):  # a draft beside modules that are imported by a computed name
         return code
 
 
@@ -110,9 +152,28 @@ def stored_source(run: Run, sha256: str) -> Files | None:
     raise UserError(f"{run.store.uri}/{key} is damaged. Restore it; another run of the same code has a copy.")
 
 
+def source_of(run: Run, attempt: AttemptLog) -> Files:
+    if files := stored_source(run, attempt.info["code"]["sha256"]):
+        return files
+    raise UserError(f"{run.name} comes with no stored source. Leave out --stored-code.")
+
+
 def _unzip(data: bytes) -> Files:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        return {name: archive.read(name) for name in archive.namelist() if _OWN.fullmatch(name)}
+        return {name: archive.read(name) for name in archive.namelist() if not {"", ".."} & set(name.split("/"))}
+
+
+def unpacked(files: Files) -> Path:
+    """A folder from which they can be run."""
+    folder = LocalStore(home() / "code" / source_sha256(files)[:16])
+    for name, data in files.items():
+        if not holds(folder.root, {name: data}):
+            folder.write(name, data)
+    return folder.root
+
+
+def holds(folder: Path, files: Files) -> bool:
+    return all((folder / name).is_file() and (folder / name).read_bytes() == data for name, data in files.items())
 
 
 def diff(before: Files, after: Files) -> str:

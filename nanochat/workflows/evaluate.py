@@ -41,7 +41,7 @@ def evaluate(
         with stop.interruptible(), terminal.showing_progress():
             runtime = choose_runtime(execution, flops=0)
             configure_torch(runtime)
-            loaded = load_model(str(request.model), execution.store, runtime)
+            loaded = load_model(str(request.model), execution, runtime)
             measures, names, tasks, questions = _measures(request, loaded), comma_list(request.tasks), [], {}
             if "chat" in measures:
                 labels = [name for name in names if name in CHAT_TASKS] or CHAT_TASKS

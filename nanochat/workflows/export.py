@@ -1,7 +1,6 @@
 """A model for transformers or for MLflow, with the source that computes it."""
 
 import logging
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,13 +13,14 @@ from nanochat.errors import RunFailed, UserError, first_line
 from nanochat.interchange.bundle import bundle
 from nanochat.interchange.portable import Portable
 from nanochat.model import gpt
-from nanochat.model.probe import agree, probe
+from nanochat.model.probe import probe
 from nanochat.store.records import CheckpointMeta
 from nanochat.store.run import Run
-from nanochat.store.source import Files, own_source, stored_source, training_source_sha256
+from nanochat.store.source import Files, essence_sha256, own_source
+from nanochat.store.storage import locked
 from nanochat.tracking.mlflow import model as mlflow_model
 from nanochat.tracking.mlflow.view import MlflowView
-from nanochat.workflows.models import from_newest_whole, locate, stand_in_run
+from nanochat.workflows.models import from_newest_whole, locate, model_source, stand_in_run, stored_model
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +75,8 @@ def _read(name: str, store: str | None, stored_code: bool) -> tuple[Run | None, 
 def _with_own_code(run: Run | None, source: Checkpoint) -> Portable:
     """Today's code, so long as it computes what the run's did. A store's code never runs unasked."""
     name, theirs = source.meta()["run"], None
-    with suppress(UserError):  # damaged, which matters only if it is needed
-        theirs = _model_source(run, source)
+    with suppress(UserError):  # damaged or absent, which matters only if it is needed
+        theirs = model_source(run, source)
     remedy = "Add --stored-code to run and ship the code that the run stored." if theirs else source.how_to_restore()
     try:
         portable = _portable(source, gpt.GPT(source.config()), own_source())
@@ -84,37 +84,21 @@ def _with_own_code(run: Run | None, source: Checkpoint) -> Portable:
         portable = None
     if not (portable and source.matches(partial(probe, portable.model))):
         raise UserError(f"The model's code has changed since {name} was trained, so it cannot go with it. {remedy}")
-    if theirs and training_source_sha256(theirs) != training_source_sha256(
-        bundle(own_source(), gpt.__name__).originals
-    ):
+    if theirs and essence_sha256(theirs) != essence_sha256(bundle(own_source(), gpt.__name__).originals):
         log.warning("The model's code has changed since %s was trained, but agrees on a short input. %s", name, remedy)
     return portable
 
 
 def _with_stored_code(run: Run | None, source: Checkpoint) -> Portable:
     """The run's model, under today's wrappers."""
-    meta = source.meta()
-    if not (theirs := _model_source(run, source)):
-        raise UserError(f"{source.uri} comes with no stored source. Leave out --stored-code.")
+    theirs = model_source(run, source)
     with bundle(theirs, gpt.__name__).imported() as stored:
-        portable = _portable(source, stored.GPT(stored.ModelConfig(**meta["model"])), {**own_source(), **theirs})
-        if not agree(meta["probe"], probe(portable.model)):
-            raise UserError(
-                f"The stored code no longer computes what {meta['run']} did. Install the packages that trained it."
-            )
-    return portable
+        return _portable(source, stored_model(stored.__package__, source), {**own_source(), **theirs})
 
 
 def _portable(source: Checkpoint, model: gpt.GPT, code: Files) -> Portable:
     dtypes = {name: tensor.dtype for name, tensor in source.load_into(MODEL, model.state_dict()).items()}
     return Portable(model, dtypes, source.tokenizer(), source.meta(), source.weights_sha256(), code)
-
-
-def _model_source(run: Run | None, source: Checkpoint) -> Files | None:
-    """gpt.py and what it imports, as the attempt that saved the checkpoint had them."""
-    attempts = [each for each in run.history().attempts if each.number == source.order[0]] if run else []
-    files = stored_source(run, attempts[0].info["code"]["sha256"]) if run and attempts else None
-    return bundle(files, gpt.__name__).originals if files else None
 
 
 def _training_data(meta: CheckpointMeta, run: Run | None) -> Iterator[str | None]:
@@ -137,21 +121,31 @@ def _training_data(meta: CheckpointMeta, run: Run | None) -> Iterator[str | None
 
 
 @contextmanager
-def _filling(folder: Path) -> Iterator[Path]:
-    """A place whose files go to the folder if the block succeeds. Hidden files, such as a clone's .git, may stay."""
-    if folder.is_file() or any(folder.glob("[!.]*")):
-        raise UserError(f"{folder} is not empty. Give a new folder.")
+def claimed(folder: Path) -> Iterator[None]:
+    """Keeps other exports out of the folder. One that was made for nothing goes again."""
     is_new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        staging = Path(tempfile.mkdtemp(prefix=".export-", dir=folder))
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UserError(f"{folder} cannot be written ({error.strerror}). Give another folder.") from error
-    try:
-        yield staging
-        for path in list(staging.iterdir()):
-            path.rename(folder / path.name)
-    finally:
-        shutil.rmtree(staging)
-        if is_new and not any(folder.iterdir()):
-            folder.rmdir()
+    with locked(folder, wait=False) as is_free:
+        if not is_free:
+            raise UserError(f"Another export is writing to {folder}. Give another folder.")
+        try:
+            yield
+        finally:
+            if is_new and not any(folder.iterdir()):
+                folder.rmdir()
+
+
+@contextmanager
+def _filling(folder: Path) -> Iterator[Path]:
+    """A place whose files go to the folder if the block succeeds. Hidden files, such as a clone's .git, may stay."""
+    with claimed(folder):
+        if any(folder.glob("[!.]*")):
+            raise UserError(f"{folder} is not empty. Give a new folder.")
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as staging:
+            yield Path(staging)
+            for path in list(Path(staging).iterdir()):
+                path.rename(folder / path.name)

@@ -1,5 +1,6 @@
 """A model of upstream's into a run of ours, and back."""
 
+import re
 from dataclasses import asdict, fields
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from nanochat import checkpoint
 from nanochat.checkpoint import MODEL, Checkpoint
 from nanochat.config import Execution, Experiment
 from nanochat.errors import UserError
+from nanochat.interchange.bundle import bundle
 from nanochat.interchange.upstream import UpstreamModel, read_upstream, write_upstream
 from nanochat.model.probe import is_reference, probe
 from nanochat.plan import make_plan
@@ -16,10 +18,12 @@ from nanochat.results.summary import Summary, summarize
 from nanochat.store.attempt import Attempt, attempt_info
 from nanochat.store.records import Settings
 from nanochat.store.run import Run
+from nanochat.store.source import own_source
 from nanochat.store.stop import Stop
 from nanochat.store.storage import json_bytes
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.models import from_newest_whole
+from nanochat.workflows.export import claimed
+from nanochat.workflows.models import from_newest_whole, locate, model_source, stored_model
 from nanochat.workflows.pricing import find_billing
 from nanochat.workflows.stores import open_store
 
@@ -66,25 +70,36 @@ def import_model(
     return summarize(attempt.history())
 
 
-def export_model(name: str, store: str | None, folder: Path) -> Path:
+def export_model(name: str, store: str | None, stored_code: bool, folder: Path) -> Path:
+    run, _ = locate(name, store)
+
     def read(source: Checkpoint) -> tuple[str, UpstreamModel]:
-        meta, model = source.meta(), source.model()
+        meta = source.meta()
+        if stored_code:
+            with bundle({**own_source(), **model_source(run, source)}, probe.__module__).imported() as stored:
+                model = stored_model(stored.__package__, source)
+                is_upstreams = stored.is_reference(model.config)
+        else:
+            model = source.model()
+            is_upstreams = is_reference(model.config) and source.matches(lambda: probe(model))
         if (config := model.config).ngram_rows or config.key_offset:
             raise UserError(
                 f"{meta['run']} has n-gram tables or the key offset, so it is not upstream's model and upstream "
                 "cannot load it. Export it with --format hf or --format mlflow."
             )
-        if not (is_reference(config) and source.matches(lambda: probe(model))):
+        if not is_upstreams:
             raise UserError(
                 f"The model of {meta['run']}, or this code's, is not upstream's, so upstream would not load it or "
-                "would compute something else with it. Export it with the unedited code, if that is what made it."
+                "would compute something else with it. Add --stored-code, if the unedited code made it."
             )
         with source.verified(MODEL) as path:
             tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}  # in their stored dtypes
         settings = meta["experiment"] | {"total_batch_size": meta["plan"]["total_batch_size"]}
+        # An export is passed on, so it names no folder or bucket.
+        settings = {key: value for key, value in settings.items() if not re.match("(?!hf:).*/", str(value))}
         return meta["run"], UpstreamModel(
             config, tensors, source.tokenizer(), meta["step"], "sft" if meta.get("chat") else "base", settings
         )
 
-    _, (tag, model) = from_newest_whole(name, store, read)
-    return write_upstream(folder, tag, model)
+    with claimed(folder):
+        return write_upstream(folder, *from_newest_whole(name, store, read)[1])

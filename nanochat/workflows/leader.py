@@ -28,7 +28,7 @@ from nanochat.results.tables import price_text
 from nanochat.store import clock
 from nanochat.store.attempt import Attempt, attempt_info
 from nanochat.store.journal import Journal
-from nanochat.store.provenance import training_sha256
+from nanochat.store.provenance import check_same_code
 from nanochat.store.records import Billing, Event, RunRecord
 from nanochat.store.requests import STOP_COMMAND, asked_to_stop, count_start, forget_starts, this_job
 from nanochat.store.run import PATIENCE_S, Run
@@ -98,6 +98,8 @@ class Leader:
         if before:
             recover_journals(run, before)
         self._history = run.history()
+        if not execution.mix_code:
+            check_same_code(run, self._history)
         job = self._job = job.as_stored(self._history, Cache(run.store))
         # Until its rows are packed nothing has been trained, and the data or the settings may still need mending.
         if not all(source.startswith(UNPACKED) for source in (self._history.record["source"], job.source.identity)):
@@ -132,8 +134,6 @@ class Leader:
         job, run, tracker = self._job, self._run, self._tracker
         if run_status(self._history) == "running":
             log.warning("Another process seems to be training %s. This one takes over.", run.name)
-        if any(each.info["code"].get("training_sha256") != training_sha256() for each in self._history.attempts[-1:]):
-            log.warning("The code has changed since the last attempt. `nanochat code %s --diff` shows how.", run.name)
         retry(partial(keep_source, run), PATIENCE_S)
         execution = replace(job.execution, save_minutes=job.execution.save_minutes or self._saving.interval_s / 60)
         info = attempt_info(self._started, execution, billing=self._billing, cluster=skypilot_cluster())

@@ -1,5 +1,6 @@
 """From `--model` to a loaded model, and to the run that keeps its results."""
 
+import importlib
 import logging
 import re
 from collections.abc import Callable
@@ -8,19 +9,22 @@ from typing import TypeVar
 
 from nanochat import checkpoint
 from nanochat.chat.engine import Engine
-from nanochat.checkpoint import Checkpoint, Damaged
+from nanochat.checkpoint import MODEL, Checkpoint, Damaged, OtherCode
 from nanochat.config import Execution, home, user_path
 from nanochat.device.runtime import Runtime, choose_runtime, configure_torch
 from nanochat.errors import UserError
 from nanochat.evals.core.scorer import Model
 from nanochat.evals.hugging_face import load_hugging_face
+from nanochat.interchange.bundle import bundle
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels.choice import place_for_inference
-from nanochat.model.probe import probe
+from nanochat.model.probe import agree, probe
+from nanochat.store.history import AttemptLog
 from nanochat.store.provenance import training_sha256
 from nanochat.store.records import CheckpointMeta
 from nanochat.store.redaction import redact
 from nanochat.store.run import MODELS, Run, run_names
+from nanochat.store.source import Files, source_of
 from nanochat.store.storage import LocalStore
 from nanochat.text.tokenizer import Encoder
 from nanochat.tracking.mlflow.view import MlflowView
@@ -40,19 +44,19 @@ class LoadedModel:
     code_matches: bool = True  # whether the model computes what it did when it was trained
 
 
-def load_model(name: str, store: str | None, runtime: Runtime) -> LoadedModel:
+def load_model(name: str, execution: Execution, runtime: Runtime) -> LoadedModel:
+    store = execution.store
     if name.startswith("hf:"):
         foreign, tokenizer = load_hugging_face(name[3:], runtime.device, runtime.dtype)
         weights = foreign.weights_sha256()
         return LoadedModel(foreign, tokenizer, weights, {}, stand_in_run(name, name, weights, {}, store))
 
     run, (source, own_tokenizer, (model, matches)) = from_newest_whole(
-        name, store, lambda source: (source, source.tokenizer(), checked_model(source))
+        name, store, lambda source: (source, source.tokenizer(), checked_model(source, execution.mix_code))
     )
     meta, weights = source.meta(), source.weights_sha256()
     if not matches:
-        log.warning("These scores are therefore kept apart from those of %s.", meta["run"])
-        run = stand_in_run(source.uri, f"{meta['run']}-code-{training_sha256()[:7]}", weights, meta, store)
+        run = stand_in_run(source.uri, _as_mixed(meta), weights, meta, store)
     if not (run and _is_writable(run)):
         run = stand_in_run(source.uri, meta["run"], weights, meta, store)
     return LoadedModel(place_for_inference(model, runtime), own_tokenizer, weights, meta, run, matches)
@@ -75,14 +79,44 @@ def from_newest_whole(name: str, store: str | None, read: Callable[[Checkpoint],
     raise UserError(f"{name} has no checkpoint yet. Train it further.")
 
 
-def checked_model(source: Checkpoint) -> tuple[GPT, bool]:
+def checked_model(source: Checkpoint, mix_code: bool = False) -> tuple[GPT, bool]:
     """In float32 on the CPU, with whether it is known to compute what it did when it was saved."""
     model = source.model()
-    if not (matches := source.matches(lambda: probe(model))):
+    if not (matches := source.matches(lambda: probe(model))) and not mix_code:
         changed = "have changed" if matches is False else "may have changed"
-        name, remedy = source.meta()["run"], source.how_to_restore()
-        log.warning("The model's mathematics %s since %s was trained. %s", changed, name, remedy)
+        raise OtherCode(
+            f"The model's mathematics {changed} since {source.meta()['run']} was trained. {source.how_to_restore()} "
+            "Or add --mix-code (in Python, mix_code=True) to put its weights through your code, which is then recorded."
+        )
     return model, bool(matches)
+
+
+def _as_mixed(meta: CheckpointMeta) -> str:
+    return f"{meta['run']}-code-{training_sha256()[:7]}"
+
+
+def maker_of(run: Run | None, source: Checkpoint) -> tuple[Run, AttemptLog]:
+    """The attempt that saved the checkpoint."""
+    if run and (found := [each for each in run.history().attempts if each.number == source.order[0]]):
+        return run, found[0]
+    raise UserError(f"{source.uri} is in no run, so it comes with no stored source. Leave out --stored-code.")
+
+
+def model_source(run: Run | None, source: Checkpoint) -> Files:
+    """gpt.py and what it imports, as the run stored them."""
+    return bundle(source_of(*maker_of(run, source)), GPT.__module__).originals
+
+
+def stored_model(package: str | None, source: Checkpoint) -> GPT:
+    """The checkpoint in the model of an imported bundle."""
+    stored, meta = importlib.import_module(".model_gpt", package), source.meta()
+    model: GPT = stored.GPT(stored.ModelConfig(**meta["model"]))
+    source.load_into(MODEL, model.state_dict())
+    if not agree(meta["probe"], probe(model)):
+        raise UserError(
+            f"The stored code no longer computes what {meta['run']} did. Install the packages that trained it."
+        )
+    return model
 
 
 def locate(name: str, store: str | None) -> tuple[Run | None, list[Checkpoint]]:
@@ -167,13 +201,14 @@ def stand_in_run(origin: str, label: str, weights_sha256: str, meta: CheckpointM
 
 def load_engine(name: str, execution: Execution) -> Engine:
     configure_torch(runtime := choose_runtime(execution, 0))
-    return engine_on(runtime, name, execution.store)
+    return engine_on(runtime, name, execution)
 
 
-def engine_on(runtime: Runtime, name: str, store: str | None) -> Engine:
+def engine_on(runtime: Runtime, name: str, execution: Execution) -> Engine:
     def read(source: Checkpoint) -> Engine:
         meta, tokenizer = source.meta(), source.tokenizer()
-        model = place_for_inference(checked_model(source)[0], runtime)
-        return Engine(meta["run"], model.for_inference(), tokenizer, meta.get("chat", False))
+        model, matches = checked_model(source, execution.mix_code)
+        model = place_for_inference(model, runtime).for_inference()
+        return Engine(meta["run"] if matches else _as_mixed(meta), model, tokenizer, meta.get("chat", False))
 
-    return from_newest_whole(name, store, read)[1]
+    return from_newest_whole(name, execution.store, read)[1]

@@ -1,44 +1,34 @@
-"""What `nanochat.load` returns. Its three methods are public, so they keep working from release to release."""
+"""`nanochat.load`. Unlike a command, it leaves torch's settings and the allocator as the notebook has them."""
 
-from typing import Any
+from typing import cast
 
-from nanochat.chat.engine import Engine
-from nanochat.config import Execution, Sampling
-from nanochat.device.runtime import choose_runtime
-from nanochat.evals.core.prompts import Candidate
-from nanochat.evals.core.scorer import score
-from nanochat.text.conversation import Message
-from nanochat.workflows.models import engine_on
+from nanochat.chat import notebook
+from nanochat.chat.notebook import Model
+from nanochat.checkpoint import Checkpoint
+from nanochat.config import Execution
+from nanochat.device.runtime import Runtime, choose_runtime
+from nanochat.interchange.bundle import bundle
+from nanochat.model.attention import sdpa
+from nanochat.store.run import Run
+from nanochat.store.source import own_source
+from nanochat.workflows.models import engine_on, from_newest_whole, locate, model_source, stored_model
 
-
-class Model:
-    """`generate` and `chat` take max_tokens (512), temperature (0.6; 0 is greedy), top_k (50), top_p and seed."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-
-    def generate(self, prompt: str, **sampling: Any) -> str:
-        """The text that follows the prompt."""
-        return "".join(self._engine.complete(prompt, Sampling(**sampling)))
-
-    def chat(self, messages: list[Message], **sampling: Any) -> str:
-        """The reply to messages such as [{"role": "user", "content": "Hello"}]."""
-        return "".join(self._engine.chat(messages, Sampling(**sampling)))
-
-    def score(self, text: str, prompt: str = "") -> float:
-        """The natural logarithm of the probability that the text follows the prompt, or begins a document."""
-        tokenizer, context = self._engine.tokenizer, self._engine.model.config.context
-        given, scored = [tokenizer.bos, *tokenizer.encode(prompt)], tokenizer.encode(text)
-        if (count := len(given) - 1 + len(scored)) > context:
-            raise ValueError(f"these {count} tokens overflow the model's context of {context}; score them in parts")
-        ((result,),) = score(self._engine.model, [[Candidate(given + scored, len(given))]])
-        return -result.mean_loss * len(scored) if scored else 0.0
-
-    def __repr__(self) -> str:
-        engine = self._engine
-        return f"<nanochat {'chat' if engine.is_chat_model else 'base'} model {engine.name} on {engine.model.device}>"
+__all__ = ["Model", "load"]
 
 
-def load(name: str, store: str | None) -> Model:
-    """Unlike a command, it leaves torch's settings and the allocator as the notebook has them."""
-    return Model(engine_on(choose_runtime(Execution(), 0), name, store))
+def load(name: str, store: str | None, stored_code: bool, mix_code: bool) -> Model:
+    execution = Execution(store=store, stored_code=stored_code, mix_code=mix_code)
+    runtime = choose_runtime(execution, 0)
+    if not execution.stored_code:
+        return Model(engine_on(runtime, name, execution))
+    run, _ = locate(name, execution.store)
+    return from_newest_whole(name, execution.store, lambda source: _with_stored_code(run, source, runtime))[1]
+
+
+def _with_stored_code(run: Run | None, source: Checkpoint, runtime: Runtime) -> Model:
+    """The run's model under today's wrappers, as a package of its own beside this one."""
+    meta = source.meta()
+    with bundle({**own_source(), **model_source(run, source)}, notebook.__name__).imported() as wrappers:
+        model = stored_model(wrappers.__package__, source).place(runtime.device, runtime.dtype, sdpa)
+        engine = wrappers.Engine(meta["run"], model.for_inference(), source.tokenizer(), meta.get("chat", False))
+        return cast(Model, wrappers.Model(engine))

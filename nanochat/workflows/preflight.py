@@ -19,13 +19,15 @@ from nanochat.cloud.skypilot import Machine, Task, cloud_of, gpus_of
 from nanochat.config import Experiment, as_flags, home, read_fields
 from nanochat.data.sources import Source, find_source
 from nanochat.errors import RunFailed, UserError
-from nanochat.plan import make_plan
+from nanochat.plan import Plan, make_plan
 from nanochat.results.figures import duration
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import Summary
+from nanochat.store.provenance import check_same_code, other_code
 from nanochat.store.records import Settings
 from nanochat.store.redaction import redact
 from nanochat.store.run import Run
+from nanochat.store.source import stored_source
 from nanochat.store.storage import Store
 from nanochat.text.tokenizer import Tokenizer
 from nanochat.tracking import notifications
@@ -104,7 +106,8 @@ class Preflight:
                 has_server = bool(self.task.envs.get("MLFLOW_TRACKING_URI"))
                 check_can_log(replace(point.execution, tracking=point.execution.tracking and has_server))
         with self._noting():
-            origin = find_origin(launch.point.execution) if point.execution.from_ else None
+            check = not point.execution.stored_code
+            origin = find_origin(launch.point.execution, check) if point.execution.from_ else None
             launch.tokenizer = origin.tokenizer if origin else None
             if origin and not origin.parent["checkpoint"].startswith("s3://"):
                 raise UserError(f"--from {point.execution.from_} is only on this machine. Give a run in the S3 store.")
@@ -233,8 +236,16 @@ class Preflight:
                 launch.point, name=derived_name(source.settle(experiment), source.identity, measured)
             )
         launch.before = next((run for run in self.runs if run["name"] == launch.point.name), None)
+        if point.execution.stored_code and not (launch.before or point.execution.from_):
+            raise UserError("--stored-code needs a run that has begun. Name one with --run-name or --from.")
         if self.store and (run := Run(self.store, launch.point.name)) and launch.before:
             history = run.history()
+            if not point.execution.mix_code and (attempt := other_code(run, history)):
+                if history.finished or not stored_source(run, attempt.info["code"]["sha256"]):
+                    check_same_code(run, history)
+                else:
+                    self.note(f"{run.name} goes on with the code that it stored, which is not yours.")
+                    plan = read_fields(Plan, asdict(plan) | history.record["plan"])
             # A VM's copy of the text is the VM's to check.
             check_same_experiment(history.record, source.settle(experiment), plan, launch.before["source"])
             check_saved_work(run, history)

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import psutil
 
-import nanochat
 from nanochat.config import AUTO, Execution, usable_cores
 from nanochat.errors import EXIT_FAILED, EXIT_RESUMABLE, EXIT_STOPPED, EXIT_USAGE, Exit, UserError
+from nanochat.store import source
+from nanochat.store.provenance import COMMIT_VARIABLE, own_commit
 from nanochat.store.stop import Stop
 from nanochat.workflows.signals import PARENT_VARIABLE, stop_with_launcher
 
@@ -77,9 +78,15 @@ def run_child(argv: list[str], stop: Stop, to_stderr: bool) -> int:
 
 def _own_command(argv: list[str]) -> tuple[list[str], dict[str, str]]:
     """The command and environment for a child that runs this very code, and stops if we die."""
-    paths = filter(None, [str(Path(nanochat.__file__).parents[1]), os.environ.get("PYTHONPATH")])
-    environment = os.environ | {PARENT_VARIABLE: "1", "PYTHONPATH": os.pathsep.join(paths)}
-    return [sys.executable, "-P", "-m", "nanochat", *argv], environment
+    files = source.own_source()  # a sweep outlasts the user's next edit
+    command, environment = command_in(source.ROOT if source.holds(source.ROOT, files) else source.unpacked(files), argv)
+    commit = {COMMIT_VARIABLE: own_commit()} if own_commit() else {}
+    return command, environment | commit | {PARENT_VARIABLE: "1"}
+
+
+def command_in(folder: Path, argv: list[str]) -> tuple[list[str], dict[str, str]]:
+    paths = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return [sys.executable, "-P", "-m", "nanochat", *argv], os.environ | {"PYTHONPATH": paths}
 
 
 def _supervise(children: list[subprocess.Popen[bytes]], stop: Stop) -> int:

@@ -30,8 +30,8 @@ def resolve(preset_name: str | None, given: Settings) -> tuple[Experiment, Execu
         experiment, execution = (read_fields(kind, preset | given) for kind in (Experiment, Execution))
     if preset.get("dry_run") and not given.get("from_"):  # then its steps are the dry run's own
         return experiment, execution
-    if "num_iterations" in preset and given.keys() & SIZES and not given.keys() & {*HORIZON, "from_"}:
-        _warn_of_the_presets_horizon(experiment, read_fields(Experiment, preset))
+    if "num_iterations" in preset and given.keys() & SIZES and not given.get("from_"):
+        experiment = _resized(experiment, read_fields(Experiment, preset), given)
     if execution.dry_run:
         full, most = experiment.num_iterations, first_step(experiment) + DRY_RUN_STEPS
         if execution.project_steps == AUTO and full != AUTO:
@@ -41,13 +41,13 @@ def resolve(preset_name: str | None, given: Settings) -> tuple[Experiment, Execu
     return experiment, execution
 
 
-def _warn_of_the_presets_horizon(experiment: Experiment, preset: Experiment) -> None:
+def _resized(experiment: Experiment, preset: Experiment, given: Settings) -> Experiment:
+    """A preset's steps and shards are for its own size. Another size gets the same share of its own horizon."""
     from nanochat.plan import make_plan
 
-    ratio, usual = (make_plan(each).param_data_ratio for each in (experiment, preset))
-    if not 0.8 < ratio / usual < 1.25:
-        log.warning(
-            "At this size, the preset's %s steps are %.3g tokens a parameter, not %.3g. "
-            "Pass --num-iterations auto to derive the steps.",
-            *(f"{experiment.num_iterations:,}", ratio, usual),
-        )
+    if not given.keys() & HORIZON:
+        own, usual = (make_plan(replace(each, num_iterations=AUTO)).num_iterations for each in (experiment, preset))
+        experiment = replace(experiment, num_iterations=max(round(own * preset.num_iterations / usual), 1))
+    if "num_data_shards" not in given and make_plan(experiment).tokens > make_plan(preset).tokens:
+        experiment = replace(experiment, num_data_shards=AUTO)
+    return experiment

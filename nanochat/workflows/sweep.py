@@ -8,12 +8,13 @@ from nanochat.config import home
 from nanochat.data.prepare import check_local_text
 from nanochat.data.sources import find_source
 from nanochat.device.runtime import choose_runtime, hardware_name
-from nanochat.errors import EXIT_FAILED, EXIT_RESUMABLE, EXIT_USAGE, Exit
+from nanochat.errors import EXIT_FAILED, EXIT_RESUMABLE, EXIT_USAGE, Exit, UserError
 from nanochat.plan import make_plan
 from nanochat.results.compare import compare
 from nanochat.results.figures import dollars, duration
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import Summary, run_status
+from nanochat.store.provenance import other_code
 from nanochat.store.run import Run
 from nanochat.store.stop import Stop
 from nanochat.store.storage import Store, fingerprint, locked
@@ -30,6 +31,7 @@ from nanochat.workflows.stores import bucket_opener, open_store
 def sweep(name: str, points: list[Point], yes: bool, to_stderr: bool, stop: Stop, terminal: Terminal) -> dict[str, Any]:
     store = open_store(points[0].execution.store, for_writing=True)
     known = {each["name"]: each for each in all_summaries(store)}
+    check_one_code(name, [point for point in points if point.name in known], store)
     _check(points, store, known)
 
     busy = {each["name"] for each in known.values() if each["status"] in ("finished", "running")}
@@ -64,6 +66,17 @@ def sweep(name: str, points: list[Point], yes: bool, to_stderr: bool, stop: Stop
     if set(statuses.values()) - {"finished", "running"}:
         raise Exit(EXIT_FAILED, result)
     return result
+
+
+def check_one_code(name: str, points: list[Point], store: Store) -> None:
+    """The runs of a sweep stand in one table, so those that exist must be this code's."""
+    for run in (Run(store, point.name) for point in points if not point.execution.mix_code):
+        if (history := run.read()) and other_code(run, history):
+            raise UserError(
+                f"{run.name} was trained by other code. Give another --name to train new runs with yours. "
+                f"`nanochat compare '{name}-*' --store {store.uri}` shows the old ones, and this command with "
+                "--stored-code, without --sky, finishes them with their own code."
+            )
 
 
 def _check(points: list[Point], store: Store, known: dict[str, Summary]) -> None:

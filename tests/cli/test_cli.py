@@ -111,12 +111,6 @@ def test_a_dry_run_projects_the_run_that_the_command_would_otherwise_make(words,
     assert full_plan(experiment, execution).num_iterations == steps
 
 
-def test_a_presets_steps_at_another_size_give_the_real_ratio_and_a_warning(cli):
-    deeper = cli("plan", "--json", "--preset", "h100_d12", "--depth", 20)
-    assert 5 < deeper.json["target_param_data_ratio"] < 5.5 and "--num-iterations auto" in deeper.err
-    assert not cli("plan", "--json", "--preset", "h100_d12", "--depth", 20, "--num-iterations", "auto").err
-
-
 def test_a_horizon_that_the_user_gives_replaces_the_presets(cli):
     assert cli("plan", "--json", "--preset", "h100_d12", "--target-param-data-ratio", 21).json["num_iterations"] == 4410
 

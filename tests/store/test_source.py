@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -11,37 +10,14 @@ from pathlib import Path
 import pytest
 import torch.nn.functional as F
 
+from checkouts import forget_the_source
 from helpers import ROOT, after_each_step, flags, flip_a_byte, sigterm_after
 from nanochat.model import gpt, loss
-from nanochat.store import provenance, source
+from nanochat.store import provenance
 from nanochat.store.source import own_source, training_source_sha256
 
 GPT = "nanochat/model/gpt.py"
 ACTIVATION = "return self.down(F.relu(self.up(h)).square())"
-
-
-def forget_the_source():
-    for cached in (own_source, source._own_zip, provenance.own_commit, provenance.training_sha256):
-        cached.cache_clear()
-
-
-@pytest.fixture
-def checkout(tmp_path, monkeypatch):
-    """A committed copy of the code, which commands in this process take for their own."""
-    for name in source.PACKAGES:
-        shutil.copytree(ROOT / name, tmp_path / "checkout" / name, ignore=shutil.ignore_patterns("__pycache__"))
-    (tmp_path / "checkout/.gitignore").write_text("my_keys.py\n")
-    for words in (["init"], ["add", "."], ["-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "-ma"]):
-        subprocess.run(["git", *words], cwd=tmp_path / "checkout", check=True, capture_output=True)
-    monkeypatch.setattr(source, "ROOT", tmp_path / "checkout")
-    forget_the_source()
-    yield tmp_path / "checkout"
-    forget_the_source()
-
-
-def edit(path, old, new):
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
 
 
 def run_in(folder, *words):
@@ -53,14 +29,13 @@ def run_in(folder, *words):
 
 @pytest.mark.slow
 def test_a_reverted_edit_is_restored_and_reproduces_its_val_bpb(cli, checkout, tracking):
-    edit(checkout / "nanochat/model/loss.py", "SOFT_CAP = 15.0", "SOFT_CAP = 0.1")
+    checkout.edit("nanochat/model/loss.py", "SOFT_CAP = 15.0", "SOFT_CAP = 0.1")
     for stray in ("nanochat/.env", "nanochat/keys.txt", "nanochat/my_keys.py"):
         (checkout / stray).write_text("KEY = 'hunter2hunter2'")
     trained = run_in(checkout, "train", *flags(cli.settings))
     subprocess.run(["git", "checkout", "-q", "."], cwd=checkout, check=True)
     scoring = ("eval", "--model", "tiny", "--what", "bpb", "--dtype", "float32", "--tracking", 0)
-    wrong = cli(*scoring, "--json")
-    assert "mathematics have changed" in wrong.err and "`nanochat code tiny --attempt 1 --store" in wrong.err
+    wrong = cli(*scoring, "--json", "--mix-code")
     assert wrong.json["val_bpb"] != pytest.approx(trained["val_bpb"], abs=1e-5) and not cli.history().evaluations
     assert "-SOFT_CAP = 0.1\n+SOFT_CAP = 15.0\n" in cli("code", "tiny", "--diff").out
     assert cli("code", "tiny", "--out", "restored", "--json").json["changed"] == ["nanochat/model/loss.py"]
@@ -100,7 +75,6 @@ def test_an_edit_during_a_run_is_not_taken_for_its_code(cli, checkout):
         ("nanochat/model/loss.py", "15.0", "30.0", True),
         ("nanochat/optim.py", "NORMUON_BETA = 0.9", "NORMUON_BETA = 0.8", True),
         ("nanochat/data/loader.py", "(step + 1) *", "(step + 2) *", True),
-        ("nanochat/my_schedule.py", "", "RATE = 1", True),
     ],
 )
 def test_only_code_that_can_change_the_weights_counts(name, old, new, counts):
@@ -111,13 +85,11 @@ def test_only_code_that_can_change_the_weights_counts(name, old, new, counts):
 
 def test_a_comment_keeps_the_derived_name_and_the_group(cli, checkout):
     first = cli.train(run_name=None).json
-    edit(checkout / GPT, ACTIVATION, f"{ACTIVATION}  # a comment")
-    forget_the_source()
+    checkout.edit(GPT, ACTIVATION, f"{ACTIVATION}  # a comment")
     assert cli.train(run_name=None).json["name"] == first["name"]
     cli.train(seed=1)
     assert len(cli("compare", "--json").json["groups"]) == 1
-    edit(checkout / GPT, "QK_SCALE = 1.2", "QK_SCALE = 1.3")
-    forget_the_source()
+    checkout.edit(GPT, "QK_SCALE = 1.2", "QK_SCALE = 1.3")
     cli.train(run_name="third", seed=2)
     assert [len(cli("compare", "--json", *more).json["groups"]) for more in ([], ["--ignore", "code"])] == [2, 1]
 
@@ -138,8 +110,8 @@ def test_a_change_in_the_models_results_is_noticed_wherever_it_is_loaded(cli, mo
     scoring = ("eval", "--model", "tiny", "--what", "bpb", "--tracking", 0, "--json")
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, value)
-        assert not cli(*scoring).json["code_matches"] and not cli.history().evaluations
-        assert "nanochat code tiny" in cli("chat", "--model", "tiny", "--prompt", "a", "--max-tokens", 1).err
+        assert cli(*scoring).refused("mathematics have changed") and not cli.history().evaluations
+        assert cli("chat", "--model", "tiny", "--prompt", "a", "--max-tokens", 1).refused("--stored-code")
         assert cli("export", "out", "--model", "tiny").refused("not upstream's")
         assert cli.train().code == 2
     assert cli(*scoring, "--dtype", "float32").json["code_matches"] and cli.train().code == 0

@@ -1,0 +1,222 @@
+"""A result belongs to the code that made it."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch.nn.functional as F
+
+import nanochat
+from chats import conversations
+from corpora import write
+from helpers import ROOT, flags, sigterm_after
+from nanochat.cli.runs import _row
+from nanochat.errors import UserError
+from nanochat.model import gpt
+from nanochat.results.summary import summarize
+from nanochat.store import source
+from nanochat.store.history import AttemptLog
+from nanochat.store.source import own_source, training_source_sha256
+from nanochat.store.storage import locked
+from nanochat.workflows.processes import _own_command
+from nanochat.workflows.settings import resolve
+from tasks import jsonl
+
+LOOP, GPT = "nanochat/train/loop.py", "nanochat/model/gpt.py"
+MUON = "nanochat/optim.py", "NORMUON_BETA = 0.9", "NORMUON_BETA = 0.5"
+
+
+def gelu(mlp, h):
+    return mlp.down(F.gelu(mlp.up(h)))
+
+
+def tuning(**more):
+    write(Path("chats.jsonl"), jsonl({"messages": each} for each in conversations(30)))
+    settings = {"model": "tiny", "data": "chats.jsonl", "num_iterations": 1, "tracking": 0, "report": 0}
+    return "sft", "--json", *flags(settings | more)
+
+
+@pytest.mark.parametrize(
+    ("name", "importer", "line"),
+    [
+        ("nanochat/model/kernels/chunked_loss.py", LOOP, ""),
+        ("nanochat/model/kernels/brand_new.py", LOOP, ""),
+        ("nanochat/config.py", LOOP, ""),
+        ("nanochat/checkpoint.py", LOOP, ""),
+        ("nanochat/workflows/branch.py", LOOP, ""),
+        ("nanochat/evals/bpb.py", LOOP, ""),
+        ("nanochat/store/mine.py", LOOP, "from nanochat.store import (\n    clock,  # (and)\n    mine as m,\n)"),
+        ("nanochat/results/mine.py", "nanochat/workflows/train.py", "from ..results.mine import RATE"),
+        ("nanochat/cli/größe.py", GPT, "if True: import os, nanochat.cli.größe"),
+        ("nanochat/model/mine.py", GPT, "importlib.import_module('.' + 'mi' + 'ne', __package__)"),
+        ("nanochat/model/gains.json", GPT, "GAINS = Path(__file__).with_name('gains.json')"),
+        ("my_layers.py", GPT, "import my_layers"),
+    ],
+)
+def test_whatever_training_reaches_counts(name, importer, line):
+    files = {name: b""} | own_source() | {importer: own_source()[importer] + line.encode()}
+    assert training_source_sha256(files) != training_source_sha256(files | {name: files[name] + b"\nRATE = 2"})
+
+
+def test_an_operation_on_a_tensor_named_log_is_not_taken_for_logging():
+    edited = own_source() | {GPT: own_source()[GPT] + b"\nlog.mul_(2)"}
+    assert training_source_sha256(edited) != training_source_sha256(own_source())
+
+
+def test_the_views_do_not_count():
+    """If this fails, training has a new import. Name it in source.py, provided that it cannot change the weights."""
+    views = tuple(f"nanochat/{name}/" for name in ("cli", "tracking", "results", "cloud", "chat", "interchange"))
+    names = [name for name in own_source() if name.startswith(views) and not name.endswith("__init__.py")]
+    edited = own_source() | dict.fromkeys(names, b"RATE = 2")
+    assert training_source_sha256(edited) == training_source_sha256(own_source())
+
+
+@pytest.mark.parametrize("has_git", [True, False])
+def test_only_tracked_files_and_imported_modules_are_stored(checkout, has_git):
+    tracked = set(own_source())
+    strays = ["nanochat/secrets.py", "nanochat/chat/page.env", "nanochat/clé.py", "nanochat/cli/my_token.py"]
+    for name in [*strays, "nanochat/model/mine.py", "my_layers.py"]:
+        (checkout / name).write_text("KEY = 'hunter2'")
+    (checkout / ".gitignore").write_text("clé.py\n")
+    checkout.edit(GPT, "import math\n", "import math, my_layers\nfrom . import mine\n# import nanochat.secrets\n")
+    if not has_git:  # as on a VM
+        shutil.rmtree(checkout / ".git")
+    assert set(own_source()) == tracked | {"nanochat/model/mine.py", "my_layers.py"}
+
+
+def test_after_an_edit_old_results_are_not_passed_off_as_new(cli, checkout):
+    sweep = "sweep", "--name", "lr", "--seeds", "0", "--yes", *flags(cli.settings | {"run_name": None})
+    cli.train(run_name="lr-seed=0")
+    assert cli(*sweep).code == 0
+    checkout.edit(*MUON)
+    assert cli(*sweep).refused("other code", "--name", "nanochat compare 'lr-*'", "--stored-code")
+    assert cli.train(run_name="lr-seed=0").refused("other code", "--run-name")
+    assert cli.train(run_name="new", stored_code=1).refused("--stored-code")
+
+
+def test_a_resume_with_other_code_is_recorded_when_asked_for(cli, checkout, home):
+    with sigterm_after(3):
+        cli.train()
+    checkout.edit(*MUON)
+    shutil.rmtree(home / "runs/tiny/source")
+    assert cli.train().refused("other code", "--mix-code") and not cli.show()["mixed_code"]
+    assert cli.train(mix_code=1).json["mixed_code"] and "mixture" in cli("show", "tiny").out
+
+
+def test_a_run_with_no_weights_takes_the_mended_code(cli, checkout, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("nanochat.train.loop.train_step", lambda *arguments: 1 / 0)
+        assert cli.train().code == 1
+    checkout.edit(*MUON)
+    assert not cli.train().json["mixed_code"]
+
+
+def test_weights_go_through_other_mathematics_only_when_asked(cli, monkeypatch):
+    cli.settings |= {"matrix_lr": 0.5}
+    cli.train()
+    before = nanochat.load("tiny")
+    expected = before.score("the rain"), before.generate("a", max_tokens=5, temperature=0)
+    monkeypatch.setattr(gpt.MLP, "forward", gelu)
+    chat = "chat", "--json", "--model", "tiny", "--prompt", "a", "--max-tokens", 1
+    branch = "train", "--json", *flags(cli.settings | {"run_name": "branch", "from": "tiny", "num_iterations": 7})
+    scoring = "eval", "--json", "--model", "tiny", "--what", "bpb", "--tracking", 0
+    for command in (chat, branch, tuning(), scoring):
+        assert cli(*command).refused("--stored-code", "--mix-code")
+    with pytest.raises(UserError, match="stored_code=True"):
+        nanochat.load("tiny")
+    assert cli("serve", "--model", "tiny", "--port", 0).refused("--stored-code", "--mix-code")
+    assert len(cli("runs", "--json").json["runs"]) == 1
+
+    assert cli("export", "out", "--model", "tiny", "--stored-code").code == 0
+    stored = nanochat.load("tiny", stored_code=True)
+    assert (stored.score("the rain"), stored.generate("a", max_tokens=5, temperature=0)) == expected
+    mixed = nanochat.load("tiny", mix_code=True)
+    assert mixed.score("the rain") != expected[0] and "tiny-code-" in repr(mixed)
+    assert cli(*chat, "--mix-code").json["model"].startswith("tiny-code-")
+    assert not cli(*scoring, "--mix-code").json["code_matches"] and not cli.history().evaluations
+    assert cli(*branch, "--mix-code").json["mixed_code"] and cli(*tuning(), "--mix-code").json["mixed_code"]
+
+
+def test_a_refusal_changes_no_status(cli, monkeypatch):
+    with sigterm_after(4):
+        cli.train(matrix_lr=0.5)
+    monkeypatch.setattr(gpt.MLP, "forward", gelu)
+    assert cli.train(matrix_lr=0.5).code == 2 and cli.show()["status"] == "interrupted"
+    assert cli.train(matrix_lr=0.5, mix_code=1).code == 0
+
+
+def test_a_score_stands_with_its_step_and_its_examples(cli):
+    cli.train()
+    history = cli.history()
+
+    def scored(kind, step, examples):
+        task = {"accuracy": examples / 1000, "baseline": 0, "examples": examples}
+        core = {"key": f"{step}-{examples}", "core": 0.5, "max_per_task": examples, "tasks": {"a": task}}
+        event = {"type": kind, "time": len(history.evaluations), "step": step, "chat_tasks": {"a": task}, **core}
+        history.evaluations.append(AttemptLog(1, history.attempts[0].info, [event]))
+        return summarize(history)
+
+    assert scored("chat", 6, 100)["chat_tasks"] == scored("chat", 5, 200)["chat_tasks"]
+    assert scored("chat", 6, 10)["chat_tasks"]["a"]["examples"] == 100
+    early = scored("core", 5, 16)
+    assert early["core"] is None and early["core_result"]["step"] == 5
+    assert "0.5000 (step 5) (partial)" in _row(early)
+    assert scored("core", 6, 16)["core"] == 0.5
+
+
+@pytest.mark.parametrize("layout", ["upstream", "hf"])
+def test_an_export_holds_no_local_path_and_has_its_folder_to_itself(cli, corpus, layout):
+    cli.train()
+    Path("out").mkdir()
+    with locked(Path("out")):  # as the other export does
+        assert cli("export", "out", "--model", "tiny", "--format", layout).refused("Another export")
+    if layout == "upstream":
+        assert cli("export", "out", "--model", "tiny").code == 0
+        assert not any(str(corpus.parent).encode() in path.read_bytes() for path in Path("out").rglob("*.*"))
+
+
+def test_a_preset_at_another_size_has_that_sizes_horizon(cli):
+    def plan(*words):
+        return cli("plan", "--json", *words).json
+
+    own = plan("--depth", 20)["num_iterations"]
+    assert plan("--preset", "h100_d12", "--depth", 20)["num_iterations"] == own
+    assert plan("--preset", "h100_d12_fast", "--depth", 20)["num_iterations"] == pytest.approx(0.7 * own, rel=0.02)
+    assert plan("--preset", "h100_d12", "--depth", 20, "--num-iterations", 9)["num_iterations"] == 9
+    assert [resolve("h100_d12", {"depth": depth})[0].num_data_shards for depth in (12, 20)] == [28, -1]
+
+
+def in_checkout(checkout, *words):
+    shutil.copytree(ROOT / "entrypoints", checkout / "entrypoints", dirs_exist_ok=True)
+    done = subprocess.run([sys.executable, checkout / "entrypoints/run.py", *map(str, words)], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return json.loads(done.stdout), done.stderr.decode()
+
+
+@pytest.mark.slow
+def test_a_resume_goes_on_with_its_stored_code_and_the_flag_brings_it_to_other_commands(cli, checkout):
+    unbroken = cli.train(run_name="unbroken").json
+    with sigterm_after(3):
+        cli.train()
+    branch = "train", "--json", *flags(cli.settings | {"from": "tiny", "num_iterations": 8, "run_name": None})
+    checkout.edit(*MUON)
+    checkout.edit(GPT, "F.relu(self.up(h)).square()", "F.gelu(self.up(h))")
+    resumed, said = in_checkout(checkout, "train", "--json", *flags(cli.settings))
+    assert resumed["weights_sha256"] == unbroken["weights_sha256"] and not resumed["mixed_code"]
+    assert "stored" in said and resumed["attempts"][1]["code"] == resumed["attempts"][0]["code"]
+
+    scoring = "eval", "--json", "--stored-code", "--model=tiny", "--what=bpb", "--dtype=float32", "--tracking=0"
+    assert in_checkout(checkout, *scoring)[0]["val_bpb"] == pytest.approx(unbroken["val_bpb"], abs=1e-6)
+    for command in (branch, tuning()):
+        made = in_checkout(checkout, *command, "--stored_code", "1")[0]
+        assert made["attempts"][0]["code"] == unbroken["attempts"][0]["code"] and not made["mixed_code"]
+
+
+def test_an_edit_during_a_sweep_does_not_reach_its_later_runs(checkout):
+    started_with = own_source()
+    (checkout / GPT).write_text("edited meanwhile")
+    folder = _own_command([])[1]["PYTHONPATH"].split(":")[0]
+    assert Path(folder) != source.ROOT and Path(folder, GPT).read_bytes() == started_with[GPT]
