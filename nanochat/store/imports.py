@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
-from pathlib import PurePosixPath
 
 # Every command does this as it starts, and parsing would take many times as long.
 _COMMENT = re.compile(r"#(?: |import |from ).*")
@@ -46,8 +45,8 @@ def _needs(name: str, text: str, names: Collection[str], generous: bool) -> Iter
         for end in range(1, len(parts) + 1):
             yield from (f"{'/'.join(parts[:end])}{suffix}" for suffix in (".py", "/__init__.py"))
     for parent in _COMPUTED.findall(text):
-        folder = PurePosixPath(*(parent.split(".") if parent else package))
-        beside = (path for path in map(PurePosixPath, names) if path.parent == folder and path.suffix == ".py")
-        yield from (str(path) for path in beside if generous or re.search(rf"\b{re.escape(path.stem)}\b", text))
+        folder = parent.replace(".", "/") or "/".join(package)
+        beside = (found for each in names if (found := re.fullmatch(rf"{re.escape(folder)}/(\w+)\.py", each)))
+        yield from (each[0] for each in beside if generous or re.search(rf"\b{each[1]}\b", text))
     if files := tuple(f"/{each.rpartition('/')[2]}" for each in quoted if not each.endswith(".py")):
         yield from (each for each in names if each.endswith(files))
