@@ -17,7 +17,7 @@ from torch import Tensor
 
 from nanochat.errors import UserError, require_format
 from nanochat.model.gpt import GPT, ModelConfig
-from nanochat.model.probe import agree, is_reference
+from nanochat.model.probe import agree, is_reference, seeded_probe
 from nanochat.store.provenance import model_code_sha256
 from nanochat.store.records import META_FIELDS, CheckpointMeta
 from nanochat.store.shapes import checked
@@ -198,7 +198,8 @@ class Checkpoint:
     def matches(self, probe: Callable[[], list[float]]) -> bool | None:
         """Whether today's code computes what the code that saved it did. None if there is no telling."""
         if stored := self.meta().get("probe"):
-            return agree(stored, probe())
+            seeded = self.meta().get("seeded_probe")
+            return agree(stored, probe()) and (not seeded or agree(seeded, seeded_probe(self.config())))
         if (model_code := self.meta().get("model_code_sha256")) in (None, FIRST_RELEASES_MODEL):  # None if imported
             return is_reference(self.config())
         return model_code == model_code_sha256() or None

@@ -65,10 +65,15 @@ class Prober:
 
 def is_reference(config: ModelConfig) -> bool:
     """Whether this code, with these options, has upstream's parameters and mathematics."""
+    return agree(seeded_probe(config), _REFERENCE)
+
+
+def seeded_probe(config: ModelConfig) -> list[float]:
+    """On random weights, which feel an edit that barely trained ones may not. Empty if the code has no small size."""
     try:
-        return agree(_seeded_probe(config), _REFERENCE)
-    except Exception:  # the reference runs at any size
-        return False
+        return _seeded_probe(config)
+    except Exception:
+        return []
 
 
 def _seeded_probe(config: ModelConfig) -> list[float]:

@@ -236,6 +236,7 @@ class CheckpointMeta(TypedDict, total=False):
     model: Settings
     model_code_sha256: str
     probe: list[float]  # what the model gives on a fixed input
+    seeded_probe: list[float]  # and what a small one of its kind gives, with fixed weights
     experiment: Settings
     plan: Settings
     data: dict[str, str]  # hashes of the tokenizer and the rows

@@ -77,7 +77,8 @@ def _starts() -> str:
 
 
 def _last_job(history: History | None) -> list[str]:
-    return [job for attempt in (history.attempts[-1:] if history else []) if (job := attempt.info.get("job"))]
+    last = history.attempts[-1:] if history else []
+    return [job for each in last if not each.was_refused and (job := each.info.get("job"))]
 
 
 def asked_to_stop(run: Run, attempt: int) -> bool:

@@ -101,10 +101,10 @@ class CheckpointStore:
                 f"({', '.join(changed)} changed). Restore the data, or start a run under a new name."
             )
         weights = source.load_into(checkpoint.MODEL, tensors[checkpoint.MODEL])
-        if source.matches(partial(self._prober, weights)) is False:
+        if not self._execution.mix_code and source.matches(partial(self._prober, weights)) is False:
             raise checkpoint.OtherCode(
                 f"The model's mathematics have changed since {source.uri} was saved. {source.how_to_restore()} "
-                f"To go on with yours, start a new run with --from {meta['run']}@{meta['step']}."
+                "Or add --mix-code to go on with yours."
             )
         source.load_into(checkpoint.OPTIMIZER, tensors[checkpoint.OPTIMIZER])
         self._meta["earlier_steps"] = meta.get("earlier_steps", 0)

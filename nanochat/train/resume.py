@@ -9,7 +9,7 @@ from nanochat.data.prepare import Data
 from nanochat.device.context import RankContext
 from nanochat.errors import UserError, first_line
 from nanochat.model.kernels.choice import Kernels
-from nanochat.model.probe import Prober
+from nanochat.model.probe import Prober, seeded_probe
 from nanochat.store.provenance import model_code_sha256
 from nanochat.store.records import CheckpointMeta, Choices
 from nanochat.train.checkpoint_store import CheckpointStore
@@ -60,6 +60,7 @@ def _checkpoint_meta(job: Job, state: TrainState, data: Data) -> CheckpointMeta:
     return {
         "model": asdict(state.model.config),
         "model_code_sha256": model_code_sha256(),
+        "seeded_probe": seeded_probe(state.model.config),
         "experiment": asdict(job.experiment),
         "plan": asdict(job.plan),
         "data": data.identity(),

@@ -97,14 +97,13 @@ def find_origin(execution: Execution, check: bool = True) -> Origin:
     if history := _saved_branch(execution):
         tokenizer = from_newest_whole(history.record["name"], execution.store, Checkpoint.tokenizer)[1]
         return Origin(history.record["parent"], None, tokenizer)
-    return origin_at(str(execution.from_), execution.store, check)
+    return origin_at(str(execution.from_), execution.store, check, execution.mix_code)
 
 
-def origin_at(name: str, store: str | None, check: bool) -> Origin:
+def origin_at(name: str, store: str | None, check: bool, mix_code: bool = False) -> Origin:
     """Checking fetches all the weights, so one of a run's processes does it."""
     source, history = _find(name, store)
-    if check:
-        checked_model(source)  # an edit may be the very thing to try, so that is only a warning
+    matches = not check or checked_model(source, mix_code)[1]
     meta = source.meta()
     parent = Parent(
         name=meta["run"],
@@ -116,6 +115,8 @@ def origin_at(name: str, store: str | None, check: bool) -> Origin:
         cost_usd=None,
         wall_s=None,
     )
+    if not matches:
+        parent["other_code"] = True
     if history:
         summary, older = summarize(history), history.record.get("parent")
         spent = {point.name: point.value for point in new_points(history, {}) if point.step <= meta["step"]}

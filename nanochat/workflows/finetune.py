@@ -21,7 +21,7 @@ _STYLES = {"read": "dim", "trained": "bold green", "cut off": "yellow"}
 
 
 def make_job(settings: Finetuning, execution: Execution, ranks: Ranks) -> Job:
-    origin = origin_at(settings.model, execution.store, ranks.leader)
+    origin = origin_at(settings.model, execution.store, ranks.leader, execution.mix_code)
     return make_finetune_job(find_conversations(settings, bucket_opener(execution)), execution, origin, ranks)
 
 

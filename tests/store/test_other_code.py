@@ -220,3 +220,9 @@ def test_an_edit_during_a_sweep_does_not_reach_its_later_runs(checkout):
     (checkout / GPT).write_text("edited meanwhile")
     folder = _own_command([])[1]["PYTHONPATH"].split(":")[0]
     assert Path(folder) != source.ROOT and Path(folder, GPT).read_bytes() == started_with[GPT]
+
+
+def test_an_edit_is_noticed_however_little_the_weights_feel_it(cli, monkeypatch):
+    cli.train(matrix_lr=0)  # each MLP still gives zero
+    monkeypatch.setattr(gpt.MLP, "forward", gelu)
+    assert cli(*tuning()).refused("--stored-code", "--mix-code")
