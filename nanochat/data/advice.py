@@ -20,6 +20,9 @@ def report_reading(name: str, summary: dict[str, Any]) -> None:
         log.warning(
             "Skipped as null or empty: %s of the %s documents in %s.", f"{empty:,}", f"{documents + empty:,}", name
         )
+    for key, why in (("marked", "their split marks them as held out"), ("copies", "the validation text has them too")):
+        if summary.get(key):
+            log.info("%s documents of %s are left out, since %s.", f"{summary[key]:,}", name, why)
     if (mean := (summary["train_bytes"] + summary["validation_bytes"]) / documents) < SHORT_DOCUMENT_BYTES:
         log.warning("The documents in %s have %.0f bytes each. If the column is wrong, give --text-column.", name, mean)
 

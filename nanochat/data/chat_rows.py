@@ -21,7 +21,19 @@ from nanochat.config import home, user_path
 from nanochat.data import chat_sets, rows
 from nanochat.data.cache import Cache
 from nanochat.data.chat_sources import MIXTURE, ChatSource, OwnSource
-from nanochat.data.corpus import HELD_OUT_ONE_IN
+from nanochat.data.holdout import (
+    BY_CONTENT,
+    BY_POSITION,
+    HELD_OUT_ONE_IN,
+    PUBLISHED,
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Trained,
+    among,
+    key_of,
+    sides,
+)
 from nanochat.data.loader import NOT_A_TARGET
 from nanochat.data.packing import BUFFER_DOCUMENTS, Document, Row, on_all_cores
 from nanochat.data.prepare import Data, one_process_at_a_time
@@ -34,13 +46,15 @@ from nanochat.text.conversation import Message, render
 from nanochat.text.tokenizer import Tokenizer
 
 MOST_HELD_OUT = 2000
-TALLY = "tally.json"
+TALLY, KEYS = "tally.json", "keys.bin"
 _NOTES = {
     "cut": "were cut to fit a row",
     "no reply": "were skipped: they have no reply to train on",
     "long prompt": "were skipped: no reply begins within a row",
     "malformed": "were skipped: their rows cannot be used",
 }
+
+Marked = tuple[list[Message] | None, int]  # with the side that its author gave it
 
 log = logging.getLogger(__name__)
 
@@ -61,16 +75,29 @@ class ChatData(Data):
         }
 
 
-def prepare_chat(source: ChatSource, tokenizer: Tokenizer, context: int, cache: Cache, progress: Progress) -> ChatData:
-    entry, notes = _entry(source, tokenizer, context, cache), Notes()
+def prepare_chat(
+    source: ChatSource,
+    tokenizer: Tokenizer,
+    context: int,
+    cache: Cache,
+    progress: Progress,
+    by_position: bool = False,
+    seen: Sequence[str] = (),
+) -> ChatData:
+    """`seen` names the texts that the run's ancestors have trained on."""
+    rule = PUBLISHED if not isinstance(source, OwnSource) else BY_POSITION if by_position else BY_CONTENT
+    trained, notes = Trained(cache.store), Notes()
+    known = [name for name in seen if rule == BY_CONTENT and trained.has(name)]
+    entry = _entry(source, tokenizer, context, [rule, known] if rule == BY_CONTENT else [])
     with one_process_at_a_time(), tempfile.TemporaryFile(dir=home()) as file:
         spool = _Spool(file, tokenizer, context + 1, progress)
-        splits = once(lambda: _splits(source, spool, notes))
+        splits = once(lambda: _splits(source, spool, notes, rule, trained.keys(known)))
 
         def split(name: str, seed: int) -> tuple[rows.Rows, dict[str, Any]]:
             def write(folder: Path) -> None:
                 numbers = splits()[name]
                 LocalStore(folder).write(TALLY, json_bytes({**spool.tally, "notes": notes.messages()}))
+                LocalStore(folder).write(KEYS, np.asarray(spool.keys)[numbers].astype("<u8").tobytes())
                 spool.pack(numbers, seed, folder)
 
             def read(folder: Path) -> tuple[rows.Rows, dict[str, Any]]:
@@ -79,12 +106,19 @@ def prepare_chat(source: ChatSource, tokenizer: Tokenizer, context: int, cache: 
             return cache.get([f"{entry}/{name}"], read, f"{entry}/{name}", write)
 
         (train, counts), (validation, _) = split("train", source.settings.seed), split("validation", 0)
+        name, keys = f"{rows_identity(source, train.sha256)}-{rule}", train.path.with_name(KEYS)
+        if rule != PUBLISHED and keys.exists() and not trained.has(name):
+            trained.keep(name, np.fromfile(keys, "<u8"))
     for note in counts.pop("notes", []):
         log.warning("%s", note)
     for name, note in _NOTES.items():
         if counts.get(name):
             log.warning("%s of %s conversations %s.", f"{counts[name]:,}", f"{counts['read']:,}", note)
-    return ChatData(tokenizer, train, validation, counts)
+    return ChatData(tokenizer, train, validation, counts, rule=rule)
+
+
+def rows_identity(source: ChatSource, sha256: str) -> str:
+    return fingerprint(source.identity, sha256)
 
 
 def pack_whole(numbers: Iterable[int], lengths: Sequence[int], row_length: int) -> Iterator[list[int]]:
@@ -110,13 +144,19 @@ class _Spool:
     def __init__(self, file: IO[bytes], tokenizer: Tokenizer, row_length: int, progress: Progress) -> None:
         self._file, self._tokenizer, self._row_length, self._progress = file, tokenizer, row_length, progress
         self._starts, self._lengths, self.tally = array("Q"), array("I"), Counter[str]()
+        self.keys, self.said = (
+            array("Q"),
+            array("B"),
+        )  # of each one's first prompt; its side in `Marked`
 
-    def add(self, conversations: Iterator[list[Message] | None], name: str, size: int) -> "array[int]":
+    def add(self, conversations: Iterator[Marked], name: str, size: int) -> "array[int]":
         """The numbers of those that can be trained on. `size` is about how many bytes they are read from."""
         first, sizes, done = len(self._lengths), self._tokenizer.token_bytes(), 0
         groups = iter(lambda: list(islice(conversations, GROUP_DOCUMENTS)), [])
         with closing(on_all_cores(self._tokenize, self._tokenizer, groups)) as tokenized:
-            for tokens, lengths, tally in tokenized:
+            for tokens, lengths, tally, marks in tokenized:
+                self.keys.extend(key for key, _ in marks)
+                self.said.extend(side for _, side in marks)
                 self._starts.extend((self._file.tell() + tokens.itemsize * (np.cumsum(lengths) - lengths)).tolist())
                 self._lengths.extend(lengths.tolist())
                 self._file.write(tokens.data)
@@ -145,10 +185,11 @@ class _Spool:
         return Row(tokens, documents)
 
     def _tokenize(
-        self, tokenizer: Tokenizer, group: list[list[Message] | None]
-    ) -> tuple[np.ndarray, np.ndarray, Counter[str]]:
+        self, tokenizer: Tokenizer, group: list[Marked]
+    ) -> tuple[np.ndarray, np.ndarray, Counter[str], list[tuple[int, int]]]:
         ids, trained, lengths, tally = array("I"), bytearray(), [], Counter(read=len(group))
-        for messages in group:
+        marks = []
+        for messages, side in group:
             own, is_target = render(tokenizer, messages) if messages else ([], [])
             if not any(kept := is_target[: self._row_length]):
                 tally["long prompt" if any(is_target) else "no reply" if messages else "malformed"] += 1
@@ -157,23 +198,28 @@ class _Spool:
             ids.fromlist(own[: self._row_length])
             trained.extend(kept)
             lengths.append(len(kept))
+            marks.append((key_of(messages[0]["content"] if messages else ""), side))
         tokens = np.frombuffer(ids, np.uint32)
-        return np.where(np.frombuffer(trained, bool), tokens, tokens | NOT_A_TARGET), np.array(lengths, int), tally
+        tokens = np.where(np.frombuffer(trained, bool), tokens, tokens | NOT_A_TARGET)
+        return tokens, np.array(lengths, int), tally, marks
 
 
-def _splits(source: ChatSource, spool: _Spool, notes: Notes) -> dict[str, Sequence[int]]:
+def _splits(source: ChatSource, spool: _Spool, notes: Notes, rule: str, seen: np.ndarray) -> dict[str, Sequence[int]]:
     train, validation, tally = array("I"), array("I"), spool.tally
     if isinstance(source, OwnSource):
-        train = spool.add((messages for _, messages in source.conversations(notes)), "conversations", source.size)
-        random.Random(0).shuffle(train)  # whatever the seed, the same are held out
-        held_out = min(max(len(train) // HELD_OUT_ONE_IN, 1), MOST_HELD_OUT)
-        train, validation = train[held_out:], train[:held_out]
+        train = spool.add((each[1:] for each in source.with_sides(notes)), "conversations", source.size)
+        if rule == BY_POSITION:
+            random.Random(0).shuffle(train)
+            held_out = min(max(len(train) // HELD_OUT_ONE_IN, 1), MOST_HELD_OUT)
+            train, validation = train[held_out:], train[:held_out]
+        elif len(train) > 1:
+            train, validation = _by_content(source.location, np.asarray(spool.keys), np.asarray(spool.said), seen)
     else:
         sets = [(name, split, 0) for name, split in chat_sets.MIXTURE_VALIDATION] + list(chat_sets.MIXTURE)
         found = [chat_sets.set_files(name, split, source.settings.chat_sets) for name, split, _ in sets]  # all, first
         for (name, _, times), files in zip(sets, found, strict=True):
             conversations = islice(chat_sets.set_conversations(name, files), None if times else MOST_HELD_OUT)
-            numbers = spool.add(conversations, name[0], sum(file.size for file in files))
+            numbers = spool.add(((each, TRAIN) for each in conversations), name[0], sum(file.size for file in files))
             (train if times else validation).extend(numbers * max(times, 1))
     if not (train and validation):
         skipped = "".join(f"; {tally[name]} {note}" for name, note in _NOTES.items() if tally[name] and name != "cut")
@@ -185,13 +231,31 @@ def _splits(source: ChatSource, spool: _Spool, notes: Notes) -> dict[str, Sequen
     return {"train": train, "validation": validation}
 
 
-def _entry(source: ChatSource, tokenizer: Tokenizer, context: int, cache: Cache) -> str:
-    """The first release's entry for a file is used only if that release read the file rightly."""
+def _by_content(name: str, keys: np.ndarray, said: np.ndarray, seen: np.ndarray) -> tuple["array[int]", "array[int]"]:
+    """The numbers to train and to validate on. Conversations that open with one prompt fall on one side."""
+    given = sides(name, keys, np.ones(len(keys), int), said, most=MOST_HELD_OUT)
+    held = given == VALIDATION
+    train, validation = (given == TRAIN) & ~np.isin(keys, keys[held]), held & ~among(keys, seen)
+    if not (train.any() and held.any()):
+        raise UserError(
+            f"{name} needs different prompts to train and to validate on, since conversations that open alike fall "
+            "on one side. Add some that open otherwise."
+        )
+    if not validation.any():
+        raise UserError(
+            f"An ancestor of this run has trained on every prompt that {name} would hold out. "
+            "Put new conversations beside it, in a file named validation.jsonl, and give --data the folder."
+        )
+    if marked := int((given == TEST).sum()):
+        log.info("%s conversations are left out, since their split marks them as test data.", f"{marked:,}")
+    return array("I", np.flatnonzero(train).tolist()), array("I", np.flatnonzero(validation).tolist())
+
+
+def _entry(source: ChatSource, tokenizer: Tokenizer, context: int, split: list[object]) -> str:
     settings, copies = source.settings, None
     if settings.chat_sets and source.location == MIXTURE:
         copies = sorted((path.name, path.stat().st_size) for path in user_path(settings.chat_sets).rglob("*.parquet"))
     shaped_by = rows.FORMAT, source.identity, settings.encoding or copies, tokenizer.sha256, context, settings.seed
-    first = f"chat-rows/{fingerprint(*shaped_by)}"
-    if not isinstance(source, OwnSource) or (cache.names(first) and source.has_only_the_first_forms()):
-        return first
-    return f"chat-rows/{fingerprint(*shaped_by, settings.skip_bad_rows)}"
+    if not isinstance(source, OwnSource):
+        return f"chat-rows/{fingerprint(*shaped_by)}"
+    return f"chat-rows/{fingerprint(*shaped_by, settings.skip_bad_rows, *split)}"

@@ -1,6 +1,5 @@
 """From `sft --data` to conversations. Every row or field that is left out is reported."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,7 +9,9 @@ from itertools import islice
 from nanochat.config import Finetuning, user_path
 from nanochat.data import chat_sets, streamed
 from nanochat.data.chat_forms import Form, plain
-from nanochat.data.files import File, OpenBucket, list_files, local_file, unchanged, warn_if_held_out
+from nanochat.data.files import File, OpenBucket, list_files, local_file, unchanged
+from nanochat.data.holdout import VALIDATION
+from nanochat.data.marks import by_name, side_of
 from nanochat.data.readers import ARROW, JSONL, PARQUET, Reading, format_of, read_records
 from nanochat.data.readers.columns import Records, listed
 from nanochat.data.readers.text_file import Notes, open_bytes
@@ -20,9 +21,6 @@ from nanochat.text.conversation import Message
 
 MIXTURE = "mixture"
 MOST_LISTED = 500  # of the rows that cannot be used
-_KEEP_OUT = "give --data only the files or the split to train on"
-_FIRST_FORMS = {"messages", "conversations"}, {"system", "instruction", "input", "output", "response"}
-_MISREAD_AT_FIRST = re.compile(r"""(?i)'(weight|loss|train|training)':|: ['"]\s*\[\s*\{""")  # marks, turns as text
 
 Conversations = Iterator[tuple[str, list[Message] | None]]  # each with where it is; None for a row that was skipped
 
@@ -34,6 +32,10 @@ class ChatSource:
     location: str  # means the same from anywhere and at any time
     identity: str  # changes when the conversations do; it is known without reading them
     settings: Finetuning
+
+    def by_position(self) -> "ChatSource":
+        """As the runs that were split by position have it."""
+        return self
 
     def conversations(self, notes: Notes) -> Conversations:
         """Those to train on."""
@@ -52,8 +54,16 @@ class OwnSource(ChatSource):
     form: Form
     files: Callable[[Notes], Iterator[tuple[str, Records]]]  # each with its name
     size: int  # in bytes, roughly
+    validation: frozenset[str] = frozenset()  # the files that are named so
+    unmarked: Callable[[], ChatSource] | None = None  # with files of any name
+
+    def by_position(self) -> ChatSource:
+        return self.unmarked() if self.unmarked else self
 
     def conversations(self, notes: Notes) -> Conversations:
+        return ((where, messages) for where, messages, _ in self.with_sides(notes))
+
+    def with_sides(self, notes: Notes) -> Iterator[tuple[str, list[Message] | None, int]]:
         """Once all have been read, raises if some cannot be used and are not to be skipped."""
         bad, count, usable = defaultdict[tuple[str, str], list[str]](list), 0, False
         unseen = {plain(name): name for name in self.form.mapped.values() if plain(name) in self.form.known}
@@ -74,7 +84,7 @@ class OwnSource(ChatSource):
                     raise UserError(f"None of the first {MOST_LISTED} rows can be used.\n{_listing(bad, 3)}")
                 if any(turn["content"] == "" for turn in messages or ()):
                     notes.add("A turn is empty, and is used as it is", where)
-                yield where, messages
+                yield where, messages, VALIDATION if name in self.validation else side_of(record)
             if place is None:
                 notes.add("No conversations", name)
 
@@ -94,17 +104,8 @@ class OwnSource(ChatSource):
             raise UserError(f"{self.location} has fewer than two conversations. Add more.")
         notes.warn()
 
-    def has_only_the_first_forms(self) -> bool:
-        """Whether the first release, which passed over other fields and weights in silence, read it rightly."""
-        return all(
-            not _MISREAD_AT_FIRST.search(repr(record))
-            and (not isinstance(record, dict) or any({*map(plain, record)} <= form for form in _FIRST_FORMS))
-            for _, records in self.files(Notes())
-            for _, record in records
-        )
 
-
-def find_conversations(settings: Finetuning, open_bucket: OpenBucket | None = None) -> ChatSource:
+def find_conversations(settings: Finetuning, open_bucket: OpenBucket | None = None, marks: bool = True) -> ChatSource:
     """Check the settings and list what they name. Nothing is read yet."""
     data, form = settings.data, Form(settings.columns or None)
     if data == MIXTURE:
@@ -114,17 +115,23 @@ def find_conversations(settings: Finetuning, open_bucket: OpenBucket | None = No
     mapped, reading = [form.mapped] if form.mapped else [], Reading(form, settings.encoding)
     if data.startswith(streamed.PREFIX):
         stream = streamed.find_stream(data, "--data", form)
-        warn_if_held_out([name := stream.location], _KEEP_OUT)
+        name = stream.location
         return OwnSource(name, stream.identity, settings, form, lambda notes: iter([(name, stream.records())]), 0)
     if (path := user_path(data)).is_file():  # whatever its ending
         location, files = str(path), [local_file(path)]
     else:
         listing = list_files(data, "--data", reading, open_bucket)
         location, files = listing.location, listing.files
-    warn_if_held_out([file.name for file in files], _KEEP_OUT)
+    train, held = by_name(files, location) if marks else (files, [])
+    unmarked = partial(find_conversations, settings, open_bucket, False) if len(train) < len(files) else None
+    used, validation = {file.name for file in train + held}, frozenset(file.name for file in held)
+    files = [file for file in files if file.name in used]
     identities = [file.identity() for file in files]
     read, size = partial(_records_of, files, identities, reading), sum(file.size for file in files)
-    return OwnSource(location, fingerprint(*identities, *mapped), settings, form, read, size)
+    sides = [[file.name in validation for file in files]] if held else []
+    return OwnSource(
+        location, fingerprint(*identities, *mapped, *sides), settings, form, read, size, validation, unmarked
+    )
 
 
 def _records_of(

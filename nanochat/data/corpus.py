@@ -6,18 +6,24 @@ Rows are a function of everything here. A change that moves any passage would ke
 import json
 import shutil
 import zlib
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import compress, groupby
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from nanochat.config import home
+from nanochat.data import holdout
 from nanochat.data.advice import report_reading
 from nanochat.data.cache import MANIFEST, Cache
+from nanochat.data.holdout import BY_CONTENT, HELD_OUT_ONE_IN, HELD_OUT_SHARES, among, key_of
 from nanochat.data.progress import Progress
 from nanochat.data.readers import Text
 from nanochat.data.readers.tables import GROUP_DOCUMENTS
@@ -28,30 +34,60 @@ from nanochat.store.storage import LocalStore, file_sha256, fingerprint, json_by
 FORMAT = 1
 TRAIN, VALIDATION = "train", "validation"
 PASSAGE_CHARS = 2**16
-HELD_OUT_ONE_IN = 20
-HELD_OUT_SHARES = 0.01, 0.2  # outside these, the passages are too few or too alike to be split by their hashes
 PILES = 256  # only one is in memory at a time
 _END = b"\xff"  # of a passage; UTF-8 never has this byte
 _FLUSH_BYTES = 2**23
 
-Passages = Iterator[tuple[str, str]]  # each with its split
+_SPLITS = {holdout.TRAIN: TRAIN, holdout.VALIDATION: VALIDATION}
+
+Documents = Generator[tuple[int, Text], None, None]  # each after the side that its author gave it
+Passages = Iterator[tuple[int, str]]  # each after its side, or after its document's number
 
 
+class Split(Protocol):
+    @property
+    def identity(self) -> str:
+        """Changes when the documents do. It is known without downloading."""
+
+    def by_position(self) -> "Split":
+        """As the runs that were split by position have it."""
+
+    def missing_bytes(self) -> int:
+        """About how much more of the disk `fetch` takes."""
+
+    def fetch(self, progress: Progress) -> None:
+        """Comes before the next two."""
+
+    def documents(self) -> int: ...
+
+    def groups(self, epoch: int = 0) -> Iterator[list[str]]:
+        """One pass over the documents."""
+
+
+class _Found:
+    """A few bytes for each document that has been read."""
+
+    def __init__(self) -> None:
+        self.hashes, self.sizes, self.said = array("I"), array("Q"), array("B")
+
+
+@dataclass
 class Corpus:
-    def __init__(
-        self,
-        name: str,
-        identity: str,
-        read: Callable[[Notes], Generator[Text, None, None]],
-        size: int,  # in bytes, roughly
-        most_chars: int | None,
-        holds_out: bool,
-    ) -> None:
-        self.name, self._read, self.size = name, read, min(size, most_chars or size)
-        self._most_chars, self._holds_out = most_chars, holds_out
-        self.identity = fingerprint(identity, most_chars, holds_out)
+    name: str
+    content: str  # a fingerprint of the files
+    read: Callable[[Notes], Documents]
+    size: int  # in bytes, roughly
+    most_chars: int | None
+    holds_out: bool
+    held: Split | None = None  # the validation text, where that comes from elsewhere
+    by_position: bool = False
+    summary: dict[str, Any] = field(default_factory=dict, init=False)  # once fetched
+
+    def __post_init__(self) -> None:
+        self.size = min(self.size, self.most_chars or self.size)
+        rule = [] if self.by_position else [BY_CONTENT, self.held and self.held.identity]
+        self.identity = fingerprint(self.content, self.most_chars, self.holds_out, *rule)
         self.folder = home() / "corpora" / self.identity
-        self.summary: dict[str, Any] = {}  # once fetched
 
     def fetch(self, progress: Progress) -> None:
         if not self.summary:
@@ -60,18 +96,65 @@ class Corpus:
             report_reading(self.name, self.summary)
 
     def _write(self, progress: Progress) -> None:
-        summary = self._deal(_by_hash if self._holds_out else _none_held_out, progress)
-        total, (least, most) = summary[f"{TRAIN}_chars"] + summary[f"{VALIDATION}_chars"], HELD_OUT_SHARES
-        if total < HELD_OUT_ONE_IN:
+        if self.held:
+            self.held.fetch(progress)
+        summary = self._deal(partial(self._at_first_sight, found := _Found()), found, progress)
+        if (total := sum(found.sizes)) < HELD_OUT_ONE_IN:
             raise UserError(
                 f"{self.name} has {'next to ' if total else ''}no text. Add documents, or check the column."
             )
-        if self._holds_out and not least <= summary[f"{VALIDATION}_chars"] / total <= most:
-            summary = self._deal(lambda texts: _by_position(texts, total - total // HELD_OUT_ONE_IN), progress)
+        if not self.by_position and (self.holds_out or self.held):
+            summary = self._drop_copies(self._by_content(summary, found, progress))
+        elif self.holds_out and not HELD_OUT_SHARES[0] <= summary[f"{VALIDATION}_chars"] / total <= HELD_OUT_SHARES[1]:
+            summary = self._deal(partial(_but_the_end, chars=total, divided=(keys := list[int]())), _Found(), progress)
+            summary["divided"] = keys
         hashes = {path.name: file_sha256(path) for path in self.folder.iterdir()}
         LocalStore(self.folder).write(MANIFEST, json_bytes({"format": FORMAT, "summary": summary, "sha256": hashes}))
 
-    def _deal(self, assign: Callable[[Iterator[str]], Passages], progress: Progress) -> dict[str, Any]:
+    def _at_first_sight(self, found: _Found, texts: Passages) -> Passages:
+        """Right for most text, which is then read only once."""
+        for number, text in texts:
+            code = zlib.crc32(text.encode()) if self.by_position else found.hashes[number]
+            yield holdout.VALIDATION if self.holds_out and not code % HELD_OUT_ONE_IN else holdout.TRAIN, text
+
+    def _by_content(self, dealt: dict[str, Any], found: _Found, progress: Progress) -> dict[str, Any]:
+        hashes, sizes, said = map(np.asarray, (found.hashes, found.sizes, found.said))
+        sides = holdout.sides(self.name, hashes, sizes, said, self.holds_out)
+        single = np.zeros(len(sides), bool)  # one document that is all but the whole text, and its copies
+        if self.holds_out and holdout.VALIDATION not in said[sides != holdout.TRAIN]:
+            used = sizes * (sides != holdout.TEST)
+            if used[sides == holdout.VALIDATION].sum() < HELD_OUT_SHARES[0] * used.sum():
+                single = (hashes == hashes[used.argmax()]) & (sides != holdout.TEST)
+        if not single.any() and np.array_equal(sides, (hashes % HELD_OUT_ONE_IN == 0) * self.holds_out):
+            return dealt
+
+        def assign(texts: Passages) -> Passages:
+            for number, own in groupby(texts, itemgetter(0)):
+                if single[number]:
+                    yield from _but_the_end(own, shortest, divided)
+                elif sides[number] != holdout.TEST:
+                    yield from ((int(sides[number]), text) for _, text in own)
+
+        shortest, divided = int(sizes[single].min(initial=sizes.max())), list[int]()
+        left_out = int((sides == holdout.TEST).sum())
+        return self._deal(assign, _Found(), progress) | {"divided": divided, "marked": left_out}
+
+    def _drop_copies(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """Take from the training piles whatever the validation text has too."""
+        own = (_texts_in(pile) for pile in self.folder.glob(f"{VALIDATION}-*"))
+        held, copies = keys_in(self.held.groups() if self.held else own), 0
+        for pile in self.folder.glob(f"{TRAIN}-*"):
+            if (is_copy := among(map(key_of, texts := _texts_in(pile)), held)).any():
+                pile.write_bytes(b"".join(text.encode() + _END for text in compress(texts, ~is_copy)))
+            for text in compress(texts, is_copy):
+                copies += 1
+                summary[f"{TRAIN}_bytes"] -= len(text.encode())
+                summary[f"{TRAIN}_chars"] -= len(text)
+        if not summary[f"{TRAIN}_bytes"]:
+            raise all_held_out(self.name)
+        return summary | {"copies": copies}
+
+    def _deal(self, assign: Callable[[Passages], Passages], found: _Found, progress: Progress) -> dict[str, Any]:
         """Spread the passages over the piles like cards, so that each pile samples the whole text."""
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True)
@@ -86,8 +169,8 @@ class Corpus:
                     file.write(data)
 
         megabytes = self.size // 10**6 + 1
-        for split, text in assign(self._passages(tally, notes)):
-            data, count = text.encode(), counts[split]
+        for side, text in assign(self._passages(found, tally, notes)):
+            data, count = text.encode(), counts[split := _SPLITS[side]]
             waiting[f"{split}-{count['passages'] % PILES:03d}"] += data + _END
             count["passages"] += 1
             count["bytes"] += len(data)
@@ -101,18 +184,23 @@ class Corpus:
         sizes = {f"{split}_{name}": value for split, count in counts.items() for name, value in count.items()}
         return {**tally, **sizes, "notes": notes.messages()}
 
-    def _passages(self, tally: Counter[str], notes: Notes) -> Iterator[str]:
+    def _passages(self, found: _Found, tally: Counter[str], notes: Notes) -> Passages:
         chars = 0
-        with closing(self._read(notes)) as documents:
-            for document in documents:
+        with closing(self.read(notes)) as documents:
+            for said, document in documents:
                 passage = None
                 for index, passage in enumerate(passages(document)):
-                    if self._most_chars and chars >= self._most_chars:
+                    if self.most_chars and chars >= self.most_chars:
                         notes.add("Reading stopped at --num-data-shards", f"{chars:,} characters into {self.name}")
                         return
-                    tally["documents"] += index == 0
+                    if index == 0:  # its first passage decides for a whole document, however long it grows
+                        tally["documents"] += 1
+                        found.hashes.append(zlib.crc32(passage.encode()))
+                        found.sizes.append(0)
+                        found.said.append(said)
                     chars += len(passage)
-                    yield passage
+                    found.sizes[-1] += len(passage)
+                    yield len(found.sizes) - 1, passage
                 tally["empty_documents"] += passage is None
 
 
@@ -125,6 +213,9 @@ class CorpusSplit:
     def identity(self) -> str:
         return fingerprint(self.corpus.identity, self.name)
 
+    def by_position(self) -> "CorpusSplit":
+        return replace(self, corpus=replace(self.corpus, held=None, by_position=True))
+
     def missing_bytes(self) -> int:
         return 0 if self.name == VALIDATION or (self.corpus.folder / MANIFEST).exists() else self.corpus.size
 
@@ -132,16 +223,44 @@ class CorpusSplit:
         self.corpus.fetch(progress)
 
     def documents(self) -> int:
-        return int(self.corpus.summary[f"{self.name}_passages"])
+        copies = self.corpus.summary.get("copies", 0) if self.name == TRAIN else 0
+        return int(self.corpus.summary[f"{self.name}_passages"] - copies)
 
     def groups(self, epoch: int = 0) -> Iterator[list[str]]:
         """In another order each epoch, and in the same whatever the run's seed."""
         order = np.random.RandomState(epoch)  # the one generator whose stream numpy never changes
-        for pile in order.permutation(min(self.documents(), PILES)):
-            texts = (self.corpus.folder / f"{self.name}-{pile:03d}").read_bytes().split(_END)[:-1]
+        for pile in order.permutation(min(self.corpus.summary[f"{self.name}_passages"], PILES)):
+            texts = _texts_in(self.corpus.folder / f"{self.name}-{pile:03d}")
             shuffled = order.permutation(len(texts)).tolist()
             for start in range(0, len(texts), GROUP_DOCUMENTS):
-                yield [texts[index].decode() for index in shuffled[start : start + GROUP_DOCUMENTS]]
+                yield [texts[index] for index in shuffled[start : start + GROUP_DOCUMENTS]]
+
+
+def _texts_in(pile: Path) -> list[str]:
+    return [text.decode() for text in pile.read_bytes().split(_END)[:-1]]
+
+
+def keys_in(groups: Iterator[list[str]]) -> np.ndarray:
+    """Of every passage, sorted."""
+    keys = (key_of(passage) for group in groups for text in group for passage in passages(text))
+    return np.unique(np.fromiter(keys, np.uint64))
+
+
+def without(known: np.ndarray, texts: list[str]) -> list[str]:
+    """Those that have no passage among these keys."""
+    keys = [(number, key_of(passage)) for number, text in enumerate(texts) for passage in passages(text)]
+    copies = {number for number, _ in compress(keys, among(map(itemgetter(1), keys), known))}
+    return [text for number, text in enumerate(texts) if number not in copies]
+
+
+def trained_keys(split: Split) -> np.ndarray:
+    """A passage of which only the start is trained on counts too."""
+    divided = split.corpus.summary.get("divided", []) if isinstance(split, CorpusSplit) else []
+    return np.concatenate([keys_in(split.groups()), np.array(divided, np.uint64)])
+
+
+def all_held_out(name: str) -> UserError:
+    return UserError(f"All of {name} is also validation text, so there is nothing to train on. Give other --val-data.")
 
 
 def passages(document: Text) -> Iterator[str]:
@@ -168,20 +287,16 @@ def _break_before(text: str, end: int, within: int) -> int:
     return end
 
 
-def _by_hash(texts: Iterator[str]) -> Passages:
-    """Copies of a passage land on one side, and more text never moves one."""
-    return ((TRAIN if zlib.crc32(text.encode()) % HELD_OUT_ONE_IN else VALIDATION, text) for text in texts)
-
-
-def _none_held_out(texts: Iterator[str]) -> Passages:
-    return ((TRAIN, text) for text in texts)
-
-
-def _by_position(texts: Iterator[str], train_chars: int) -> Passages:
-    for text in texts:
-        cut = _break_before(text, train_chars, train_chars // 100) if 0 < train_chars < len(text) else train_chars
-        yield from ((split, part) for split, part in ((TRAIN, text[:cut]), (VALIDATION, text[cut:])) if part)
-        train_chars = max(train_chars - len(text), 0)
+def _but_the_end(texts: Passages, chars: int, divided: list[int]) -> Passages:
+    """Hold out the last twentieth of so many characters. `divided` gains the key of a passage that is cut."""
+    left = chars - chars // HELD_OUT_ONE_IN
+    for _, text in texts:
+        cut = left
+        if 0 < left < len(text):
+            cut = _break_before(text, left, left // 100)
+            divided.append(key_of(text))
+        yield from (each for each in ((holdout.TRAIN, text[:cut]), (holdout.VALIDATION, text[cut:])) if each[1])
+        left = max(left - len(text), 0)
 
 
 def _verified(folder: Path) -> dict[str, Any]:

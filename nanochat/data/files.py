@@ -30,11 +30,6 @@ _ABOUT_THE_DATA = re.compile(
     r"(?i)(readme|licen[cs]e|copying|citation|changelog)(\.(md|txt|rst|cff))?|attribution\.\w+|dataset_infos?\.json"
 )
 _DATASETS_OWN = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-\w+\.arrow")  # beside its tables
-_HELD_OUT = re.compile(
-    r"((?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"  # the start of a word, in camelCase too
-    r"(?i:(val|valid|validation|dev|devtest|test|eval|evaluation|h[eo]ld[-_ ]?out)(s|ing|set|data|mini)?)"
-    r"((?![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
-)
 
 log = logging.getLogger(__name__)
 
@@ -143,16 +138,6 @@ def unchanged(files: Sequence[File], identities: Sequence[str]) -> Iterator[File
         yield file
         if file.identity() != identity:
             raise UserError(f"{file.name} changed while it was being read. Run the command again.")
-
-
-def warn_if_held_out(names: Sequence[str], remedy: str) -> None:
-    """Of the folders that all the names share, only the last can mark them, and only if it is named as a split."""
-    shared = "/".join(os.path.commonprefix([name.split("/")[:-1] for name in names]))  # noqa: RUF071
-    all_marked = re.search("(?i)/(test|val|valid|validation)$", shared)
-    if marked := [name for name in names if all_marked or _HELD_OUT.search(name[len(shared) :])]:
-        shown = ", ".join([marked[0], *(name[len(shared) :].lstrip("/") for name in marked[1:])])
-        what = "is read as training text" if len(marked) == 1 else "are each read as training text"
-        log.warning("%s %s, though named as held out. To keep it out, %s.", shown, what, remedy)
 
 
 def _is_datasets_own(name: str, found: dict[str, File]) -> bool:

@@ -2,9 +2,11 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cache as once
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +15,13 @@ import numpy as np
 from nanochat.config import Experiment, home
 from nanochat.data import advice, corpus, packing, rows
 from nanochat.data.cache import MANIFEST, Cache
-from nanochat.data.corpus import CorpusSplit
+from nanochat.data.corpus import CorpusSplit, Split
+from nanochat.data.holdout import BY_CONTENT, Trained
 from nanochat.data.progress import Progress, no_progress
 from nanochat.data.readers.tables import GROUP_DOCUMENTS
 from nanochat.data.rows import Rows
-from nanochat.data.sources import Source, Split, is_local
-from nanochat.errors import require_format
+from nanochat.data.sources import Source, is_local
+from nanochat.errors import UserError, require_format
 from nanochat.plan import Plan
 from nanochat.store.storage import LocalStore, Store, fingerprint, json_bytes, locked
 from nanochat.text import tokenizer as bpe
@@ -36,6 +39,7 @@ class Data:
     validation: Rows
     _: KW_ONLY
     packing: str = "crop"
+    rule: str = BY_CONTENT  # of the split
     survey: dict[str, Any] = field(default_factory=dict)  # of a user's corpus
 
     def identity(self) -> dict[str, str]:
@@ -43,6 +47,7 @@ class Data:
             "tokenizer_sha256": self.tokenizer.sha256,
             "rows_sha256": self.train.sha256,
             "val_rows_sha256": self.validation.sha256,
+            "split": self.rule,
         }
 
     def describe(self) -> dict[str, Any]:
@@ -90,7 +95,9 @@ def prepare(
     progress: Progress = no_progress,
     cache: Cache | None = None,
     tokenizer: Tokenizer | None = None,
+    seen: Sequence[str] = (),
 ) -> Data:
+    """`seen` names the texts that the run's ancestors have trained on."""
     cache, context, how = cache or Cache(), experiment.max_seq_len, source.packing(experiment)
     with one_process_at_a_time():  # throughout, so that only one of them checks the text
         tokenizer, survey = tokenizer or _tokenizer(cache, source, experiment.vocab_size, progress), {}
@@ -98,8 +105,9 @@ def prepare(
             survey = _survey(cache, source.train, tokenizer, progress)
             advice.report_reading(source.data, survey)  # also where the text itself was not read
             advice.check_size(survey["train_tokens"], context, plan)
-        split, count = source.validation, experiment.eval_tokens // context
-        validation = _rows(cache, split, tokenizer, context, count, _held_out(split), progress, "pack validation")
+            keep_trained(source, Trained(cache.store), progress)  # now, since the files may change before a branch
+        count, seen = experiment.eval_tokens // context, source.must_avoid(seen)
+        validation = _validation(source.validation, tokenizer, context, count, progress, cache, seen)
         train = _rows(cache, source.train, tokenizer, context, plan.tokens // context, how, progress)
     if train.repeated_documents and not (survey and how == "keep"):
         log.warning(
@@ -107,14 +115,48 @@ def prepare(
             "To avoid that, add data (--num-data-shards), use --packing keep, or shorten the run.",
             *(f"{count:,}" for count in (train.repeated_documents, train.documents, train.corpus_documents)),
         )
-    return Data(tokenizer, train, validation, packing=how, survey=survey)
+    return Data(tokenizer, train, validation, packing=how, rule=source.rule, survey=survey)
+
+
+def keep_trained(source: Source, trained: Trained, progress: Progress) -> None:
+    if not trained.has(source.trained):
+        source.train.fetch(progress)
+        trained.keep(source.trained, corpus.trained_keys(source.train))
 
 
 def prepare_validation(
-    split: Split, tokenizer: Encoder, context: int, count: int, progress: Progress, cache: Cache
+    split: Split, tokenizer: Encoder, context: int, count: int, progress: Progress, cache: Cache, seen: Sequence[str]
 ) -> Rows:
     with one_process_at_a_time():
-        return _rows(cache, split, tokenizer, context, count, _held_out(split), progress, "pack validation")
+        return _validation(split, tokenizer, context, count, progress, cache, seen)
+
+
+def _validation(
+    split: Split, tokenizer: Encoder, context: int, count: int, progress: Progress, cache: Cache, seen: Sequence[str]
+) -> Rows:
+    how, trained = _held_out(split), Trained(cache.store)
+    if known := [name for name in seen if trained.has(name)]:
+        split = _Unseen(split, trained, known)
+    return _rows(cache, split, tokenizer, context, count, how, progress, "pack validation")
+
+
+class _Unseen:
+    """Validation text, less what the run's ancestors have trained on."""
+
+    def __init__(self, split: Split, trained: Trained, names: list[str]) -> None:
+        self._split, self._keys = split, once(partial(trained.keys, names))
+        self.identity = fingerprint(split.identity, names)
+        self.by_position, self.missing_bytes, self.documents = split.by_position, split.missing_bytes, split.documents
+
+    def fetch(self, progress: Progress) -> None:
+        self._split.fetch(progress)
+        if not any(any(group) for group in self.groups()):
+            raise UserError(
+                "An ancestor of this run has trained on all of its validation text. Give other text as --val-data."
+            )
+
+    def groups(self, epoch: int = 0) -> Iterator[list[str]]:
+        return (corpus.without(self._keys(), group) for group in self._split.groups(epoch))
 
 
 def _held_out(split: Split) -> str:
@@ -139,7 +181,9 @@ def find_prepared(
 
     train = size(source.train, source.packing(experiment), plan.tokens)
     validation = size(source.validation, _held_out(source.validation), experiment.eval_tokens)
-    surveyed = not isinstance(source.train, CorpusSplit) or store.sizes(_survey_entry(source.train, sha256))
+    surveyed = not isinstance(source.train, CorpusSplit) or (
+        store.sizes(_survey_entry(source.train, sha256)) and Trained(store).has(source.trained)
+    )
     return Prepared(True, bool(train), bool(train and validation and surveyed), train + validation)
 
 

@@ -3,11 +3,16 @@
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from nanochat.config import home
+from nanochat.data.corpus import Split, all_held_out, keys_in, without
 from nanochat.data.files import File, fetched
+from nanochat.data.holdout import TRAIN
+from nanochat.data.marks import TextAndSplit, side_of
 from nanochat.data.progress import Progress
 from nanochat.data.readers.columns import TextColumn
 from nanochat.data.readers.tables import count_rows, read_table
@@ -29,30 +34,53 @@ def shards_for(tokens: int) -> int:
 class Shards:
     files: list[File]
     column: TextColumn
+    _: KW_ONLY
+    held: Split | None = None  # the validation text, of which these give no copy
 
     @cached_property
     def identity(self) -> str:
+        return fingerprint(self._content(), self.held.identity) if self.held else self._content()
+
+    def _content(self) -> str:
         return fingerprint([file.identity() for file in self.files], *filter(None, [self.column.given]))
+
+    @cached_property
+    def _held_keys(self) -> np.ndarray:
+        return keys_in(self.held.groups() if self.held else iter([]))
+
+    def by_position(self) -> "Shards":
+        return replace(self, held=None) if self.held else self
 
     def missing_bytes(self) -> int:
         return sum(file.size for file in self.files if not file.path.exists())
 
     def fetch(self, progress: Progress) -> None:
+        self._download(progress)
+        if self.held:
+            self.held.fetch(progress)
+            if not any(any(group) for group in self.groups()):
+                raise all_held_out(self.files[0].name)
+
+    def _download(self, progress: Progress) -> None:
         for done, file in enumerate(fetched(self.files), 1):
             next(read_table(file.path, file.name, self.column), None)  # a bad shard is refused before any is packed
             progress("check shards", done, len(self.files))
-        if not any(any(group) for group in self.groups()):
+        if not any(any(group) for group in self.by_position().groups()):
             raise UserError(f"{', '.join(file.name for file in self.files[:3])} has no text. Add documents to it.")
 
     def documents(self) -> int:
         return sum(count_rows(file.path, file.name) for file in self.files)
 
     def groups(self, epoch: int = 0) -> Iterator[list[str]]:
+        column = TextAndSplit(self.column.given) if self.held else self.column
         for file in self.files:
-            for group in read_table(file.path, file.name, self.column):
-                if len(present := [each for each in group if None not in each[1].values()]) < len(group):
+            for group in read_table(file.path, file.name, column):
+                if len(present := [each for each in group if next(iter(each[1].values())) is not None]) < len(group):
                     log.warning("%s has rows with null text, which are skipped.", file.name)
-                yield list(self.column.texts(iter(present), file.name))
+                if self.held:
+                    present = [each for each in present if side_of(each[1]) == TRAIN]
+                texts = list(column.texts(iter(present), file.name))
+                yield without(self._held_keys, texts) if self.held else texts
 
 
 @dataclass(frozen=True)
@@ -60,11 +88,10 @@ class NamedShards(Shards):
     repo: str
     indices: list[int]
 
-    @cached_property
-    def identity(self) -> str:
+    def _content(self) -> str:
         return fingerprint(self.repo, self.indices)
 
-    def fetch(self, progress: Progress) -> None:
+    def _download(self, progress: Progress) -> None:
         from nanochat.data.download import download_all
 
         download_all(self.repo, [file.path for file in self.files], progress)
@@ -76,6 +103,10 @@ class NamedSet:
     repo: str
     validation_shard: int  # the last
     licence: str
+
+    @property
+    def validation_name(self) -> str:
+        return f"shard_{self.validation_shard:05d}.parquet"
 
     def shards(self, indices: list[int]) -> NamedShards:
         paths = (home() / "downloads" / self.name / f"shard_{index:05d}.parquet" for index in indices)

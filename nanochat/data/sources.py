@@ -1,19 +1,19 @@
 """From `--data` and `--val-data` to a training split and a validation split."""
 
 import logging
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import PurePosixPath
-from typing import Protocol
 
 from nanochat.config import AUTO, Experiment
 from nanochat.data import streamed
 from nanochat.data.builtin import builtin_folder
-from nanochat.data.corpus import TRAIN, VALIDATION, Corpus, CorpusSplit
-from nanochat.data.files import File, OpenBucket, is_shard, list_files, unchanged, warn_if_held_out
-from nanochat.data.progress import Progress
-from nanochat.data.readers import Reading, Text, format_of, read_documents
+from nanochat.data.corpus import TRAIN, VALIDATION, Corpus, CorpusSplit, Documents, Split
+from nanochat.data.files import File, OpenBucket, is_shard, list_files, unchanged
+from nanochat.data.holdout import BY_CONTENT, BY_POSITION, PUBLISHED, is_published
+from nanochat.data.marks import Latest, TextAndSplit, by_name, names_of
+from nanochat.data.readers import Reading, format_of, read_documents
 from nanochat.data.readers.columns import TextColumn
 from nanochat.data.readers.text_file import Notes
 from nanochat.data.shards import NAMED_SETS, SHARD_CHARS, TOKENIZER_SHARDS, Shards, shards_for
@@ -21,26 +21,8 @@ from nanochat.errors import UserError
 from nanochat.store.storage import fingerprint
 
 BUILTIN = "builtin"
-_KEEP_OUT = "move it or give it as --val-data"
 
 log = logging.getLogger(__name__)
-
-
-class Split(Protocol):
-    @property
-    def identity(self) -> str:
-        """Changes when the text does. It is known without downloading."""
-
-    def missing_bytes(self) -> int:
-        """About how much more of the disk `fetch` takes."""
-
-    def fetch(self, progress: Progress) -> None:
-        """Comes before the next two."""
-
-    def documents(self) -> int: ...
-
-    def groups(self, epoch: int = 0) -> Iterator[list[str]]:
-        """One pass over the documents."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +33,28 @@ class Source:
     data: str  # the two flags, in a form that means the same from anywhere and at any time
     val_data: str | None = None
     usual_packing: str = "crop"
+    rule: str = BY_CONTENT
+    literal: Callable[[], "Source"] | None = field(default=None, compare=False)  # the same, with no mark heeded
+
+    @cached_property
+    def identity(self) -> str:
+        """Of the text, whichever rule splits it."""
+        return fingerprint(self.train.by_position().identity, self.validation.by_position().identity)
 
     @property
-    def identity(self) -> str:
-        return fingerprint(self.train.identity, self.validation.identity)
+    def trained(self) -> str:
+        """Under this name the store has the keys of the training text."""
+        return f"{self.identity}-{self.rule}"
+
+    def must_avoid(self, trained: Sequence[str]) -> list[str]:
+        """Of the texts that ancestors have trained on. Between named sets, upstream's split stands."""
+        return [name for name in trained if not (self.rule == PUBLISHED and name.endswith(PUBLISHED))]
+
+    def by_position(self) -> "Source":
+        """As the runs that were split by position have it. They trained on files of any name."""
+        if self.literal:
+            return self.literal().by_position()
+        return replace(self, train=self.train.by_position(), validation=self.validation.by_position(), rule=BY_POSITION)
 
     def packing(self, experiment: Experiment) -> str:
         return self.usual_packing if experiment.packing == "auto" else experiment.packing
@@ -65,13 +65,16 @@ class Source:
         return replace(experiment, data=self.data, val_data=self.val_data, packing=packing)
 
 
-def find_source(experiment: Experiment, tokens: int, open_bucket: OpenBucket | None = None) -> Source:
+def find_source(
+    experiment: Experiment, tokens: int, open_bucket: OpenBucket | None = None, literal: bool = False
+) -> Source:
     """Check the settings and list what they name, for a run of so many tokens. The text is not read yet."""
     data, shards = experiment.data, experiment.num_data_shards
-    reading = Reading(TextColumn(experiment.text_column), experiment.encoding)
-    val_data, validation, val_files = None, None, list[File]()
+    reading = Reading(TextAndSplit(experiment.text_column), experiment.encoding)
+    val_data, held, val_files = None, None, list[File]()
     if experiment.val_data:
-        val_data, validation, val_files = find_validation(experiment.val_data, reading, open_bucket)
+        val_data, held, val_files = find_validation(experiment.val_data, reading, open_bucket)
+    held_name = val_data
 
     if data in NAMED_SETS:
         source = _named(data, shards, tokens)
@@ -79,20 +82,32 @@ def find_source(experiment: Experiment, tokens: int, open_bucket: OpenBucket | N
         source = _of_shards(_builtin_files(), BUILTIN, shards, Reading(), True)
     elif data.startswith(streamed.PREFIX):
         stream = streamed.find_stream(data, "--data", reading.column)
-        warn_if_held_out([stream.location], _KEEP_OUT)
         shards = shards_for(tokens) if shards == AUTO else shards
-        source = _of_corpus(_streamed(stream, shards, not validation), f"up to {shards * SHARD_CHARS:,} characters")
+        source = _of_corpus(_streamed(stream, shards, not held), f"up to {shards * SHARD_CHARS:,} characters")
     else:
         listing, taken = list_files(data, "--data", reading, open_bucket), {_address(file) for file in val_files}
-        if not (files := [file for file in listing.files if _address(file) not in taken]):
+        files, marked = (listing.files, []) if literal else by_name(listing.files, listing.location)
+        if not (files := [file for file in files if _address(file) not in taken]):
             raise UserError("--val-data takes all the files of --data. Give it other text, or leave it out.")
-        source = _of_files(files, listing.location, shards, reading, not validation)
+        if marked and not held:
+            held_name, held = names_of(marked), _all_of(marked, listing.location, reading)
+        source = _of_files(files, listing.location, shards, reading, not held)
 
-    if validation:
-        description = f"{source.description}, validating on {val_data}"
-        return replace(source, description=description, validation=validation, val_data=val_data)
-    held_out = PurePosixPath(source.validation.files[0].name).name if isinstance(source.validation, Shards) else None
-    return replace(source, description=f"{source.description}, validating on {held_out or 'a twentieth of it'}")
+    published = is_published(data, val_data)
+    if not held and isinstance(source.validation, Shards):
+        held, held_name = source.validation, PurePosixPath(source.validation.files[0].name).name
+        published = published or held_name in {each.validation_name for each in NAMED_SETS.values()}
+        held_name += "" if published else ", so val_bpb compares only with runs on that shard"
+    description = f"{source.description}, validating on {held_name or 'a part of it'}"
+    source = replace(source, description=description, validation=held or source.validation, val_data=val_data)
+    if not literal:
+        source = replace(source, literal=partial(find_source, experiment, tokens, open_bucket, True))
+    if published or not held:
+        return replace(source, rule=PUBLISHED if published else BY_CONTENT)
+    if isinstance(train := source.train, CorpusSplit):
+        return replace(source, train=CorpusSplit(replace(train.corpus, held=held), TRAIN))
+    assert isinstance(train, Shards)
+    return replace(source, train=replace(train, held=held))
 
 
 def find_validation(location: str, reading: Reading, open_bucket: OpenBucket | None) -> tuple[str, Split, list[File]]:
@@ -105,10 +120,13 @@ def find_validation(location: str, reading: Reading, open_bucket: OpenBucket | N
         stream = streamed.find_stream(location, "--val-data", reading.column)
         return stream.location, CorpusSplit(_streamed(stream, 1, False), TRAIN), []
     listing = list_files(location, "--val-data", reading, open_bucket)
-    if all(map(is_shard, listing.files)):
-        return listing.location, Shards(listing.files, TextColumn(reading.column.given)), listing.files
-    corpus = _read_from(listing.files, listing.location, AUTO, reading, False)
-    return listing.location, CorpusSplit(corpus, TRAIN), listing.files
+    return listing.location, _all_of(listing.files, listing.location, reading), listing.files
+
+
+def _all_of(files: list[File], location: str, reading: Reading) -> Split:
+    if all(map(is_shard, files)):
+        return Shards(files, TextColumn(reading.column.given))
+    return CorpusSplit(_read_from(files, location, AUTO, reading, False), TRAIN)
 
 
 def is_local(location: str) -> bool:
@@ -129,7 +147,6 @@ def _of_files(files: list[File], location: str, shards: int, reading: Reading, h
     all_shards = all(map(is_shard, files))
     if all_shards and len(files) > holds_out:
         return _of_shards(files, location, shards, reading, holds_out)
-    warn_if_held_out([file.name for file in files], _KEEP_OUT)
     if all_shards:
         _warn_of_missing_shards(shards, len(files), location)
     source = _of_corpus(_read_from(files, location, shards, reading, holds_out), f"{len(files):,} file(s)")
@@ -146,7 +163,6 @@ def _of_shards(files: list[File], location: str, shards: int, reading: Reading, 
     available = files[:-1] if holds_out else files
     train = available if shards == AUTO else available[:shards]
     _warn_of_missing_shards(shards, len(available), location)
-    warn_if_held_out([file.name for file in train] if location != BUILTIN else [], _KEEP_OUT)
     description = f"{location}: {len(train)} of {len(available)} training shards"
     column = TextColumn(reading.column.given)
     return Source(description, Shards(train, column), Shards(files[-1:], column), location)
@@ -165,18 +181,20 @@ def _read_from(files: list[File], location: str, shards: int, reading: Reading, 
     return Corpus(location, identity, read, size, most_chars, holds_out)
 
 
-def _documents(files: list[File], identities: list[str], reading: Reading, notes: Notes) -> Generator[Text, None, None]:
+def _documents(files: list[File], identities: list[str], reading: Reading, notes: Notes) -> Documents:
     for file in unchanged(files, identities):
-        document = None
-        for document in read_documents(file.path, file.name, reading, notes):
-            yield document
+        document, latest = None, Latest()
+        for document in read_documents(file.path, file.name, reading, notes, latest.following):
+            yield latest.side, document
         if document is None:
             notes.add("No documents", file.name)
 
 
 def _streamed(stream: streamed.Stream, shards: int, holds_out: bool) -> Corpus:
-    def read(notes: Notes) -> Generator[Text, None, None]:
-        yield from TextColumn(stream.column.given).texts(stream.records(), stream.location)
+    def read(notes: Notes) -> Documents:
+        latest = Latest()
+        for text in TextColumn(stream.column.given).texts(latest.following(stream.records()), stream.location):
+            yield latest.side, text
 
     chars = shards * SHARD_CHARS
     return Corpus(stream.location, stream.identity, read, chars, chars, holds_out)

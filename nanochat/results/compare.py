@@ -11,6 +11,7 @@ from typing import Any, Final, TypedDict
 
 from costs.ledger import total
 from nanochat.config import HORIZON, Experiment
+from nanochat.data.holdout import BY_POSITION, split_rule
 from nanochat.errors import UserError
 from nanochat.results.core_results import CORE_TASKS, core_basis
 from nanochat.results.multiplier import Multiplier, Outcome, multiplier
@@ -36,6 +37,7 @@ class Group(TypedDict, total=False):
     settings: Settings
     runs: list[str]
     val_rows_sha256: str | None
+    split: str  # the rule that held those rows out
     on_frontier: bool
     val_bpb: Spread
     core: Spread
@@ -101,7 +103,7 @@ def compare(summaries: Sequence[Summary], baseline: str | None, ignore: Collecti
         )
 
     for group in groups:
-        group["comparable"] = group["val_rows_sha256"] == base["val_rows_sha256"]
+        group["comparable"] = (group["val_rows_sha256"], group["split"]) == (base["val_rows_sha256"], base["split"])
     tests = sum(group["comparable"] and group is not base and len(group["runs"]) > 1 for group in groups)
     for group in groups:
         group |= _verdict(group, base, max(tests, 1))
@@ -121,7 +123,7 @@ def _add_multipliers(groups: list[Group], base: Group) -> None:
 
     def but_the_horizon(group: Group) -> Settings:  # a longer run may take more shards of the same data
         settings = {name: value for name, value in group["settings"].items() if name not in LENGTH}
-        return settings | {"data": str(settings.get("data")).rpartition("@")[0], "rows": group["val_rows_sha256"]}
+        return settings | {"data": str(settings.get("data")).rpartition("@")[0], "rows": group["comparable"]}
 
     def outcome(group: Group) -> Outcome:
         spent = {"time": group["training_s"]["values"], "money": group["training_usd"]["values"]}
@@ -197,6 +199,7 @@ def recipe_of(run: Summary) -> Settings:
     if run["parent"]:  # branches of runs that differ only in their seed belong together
         identity = {name: value for name, value in identity.items() if not name.startswith("base_")}
         identity["from"] = f"{run['parent']['recipe']}@{run['parent']['step']}"
+        identity |= {"moments": "fresh"} if run["parent"].get("fresh_moments") else {}
     codes = (attempt["code"] for attempt, _ in trained)
     return identity | {
         "data": f"{identity['data'].rsplit('/', 1)[-1]}@{run['source'][:6]}",
@@ -204,6 +207,7 @@ def recipe_of(run: Summary) -> Settings:
         "code": over_attempts(code.get("training_sha256", code["sha256"])[:7] for code in codes),
         **{name: over_attempts(choices.get(name) for _, choices in trained) for name in ("dtype", "fp8")},
         "val_rows": _val_rows(run),
+        **({"split": BY_POSITION} if _split(run) == BY_POSITION else {}),
     }
 
 
@@ -215,6 +219,10 @@ def _execution(run: Summary) -> Settings:
 
 def _val_rows(run: Summary) -> str | None:
     return run["data"]["val_rows_sha256"] if run["data"] else None
+
+
+def _split(run: Summary) -> str:
+    return split_rule(run["experiment"], run["data"] or {})
 
 
 def _core_protocol(run: Summary) -> tuple[Any, ...]:
@@ -235,6 +243,7 @@ def _group(settings: Settings, runs: list[Summary], core_protocol: tuple[Any, ..
         "settings": settings,
         "runs": [run["name"] for run in runs],
         "val_rows_sha256": _val_rows(runs[0]),
+        "split": _split(runs[0]),
         "on_frontier": False,
         "val_bpb": _spread([run["val_bpb"] for run in runs]),
         "core": _spread([run["core"] if has_core else None for run in runs]),

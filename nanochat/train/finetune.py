@@ -3,10 +3,11 @@
 import logging
 import math
 from dataclasses import dataclass, replace
+from typing import cast
 
 from nanochat.config import AUTO, NEVER, Execution, Experiment, read_fields
 from nanochat.data.cache import Cache
-from nanochat.data.chat_rows import ChatData, prepare_chat
+from nanochat.data.chat_rows import ChatData, prepare_chat, rows_identity
 from nanochat.data.chat_sources import ChatSource
 from nanochat.data.prepare import Data
 from nanochat.data.progress import Progress, no_progress
@@ -15,7 +16,7 @@ from nanochat.device.runtime import choose_runtime
 from nanochat.errors import UserError
 from nanochat.plan import Rates, make_plan, model_config
 from nanochat.store.history import History
-from nanochat.store.records import Settings
+from nanochat.store.records import RunRecord, Settings
 from nanochat.store.storage import fingerprint
 from nanochat.train.job import UNPACKED, Job, derived_name
 from nanochat.train.origin import Origin
@@ -56,7 +57,9 @@ class FinetuneJob(Job):
     def with_data(self, cache: Cache, progress: Progress) -> "FinetuneJob":
         assert self.origin
         context = self.experiment.max_seq_len
-        data = prepare_chat(self.chats, self.origin.tokenizer, context, cache, progress)
+        data = prepare_chat(
+            self.chats, self.origin.tokenizer, context, cache, progress, self.by_position, self.origin.trained
+        )
         scored = data.validation.tokens[: max(self.experiment.eval_tokens // context, 1)]
         job = self._of_rows(len(data.train.tokens), data.train.sha256)
         steps, epochs = job.plan.num_iterations, job.plan.tokens / context / len(data.train.tokens)
@@ -66,11 +69,15 @@ class FinetuneJob(Job):
         return replace(job, data=replace(data, validation=replace(data.validation, tokens=scored)))
 
     def as_stored(self, history: History, cache: Cache) -> "FinetuneJob":
+        job = cast(FinetuneJob, super().as_stored(history, cache))
         if history.record.get("source", "").startswith(UNPACKED):
             return self
         if packed := history.latest("data"):
-            return self._of_rows(packed["rows"], str(packed.get("rows_sha256")))
+            return job._of_rows(packed["rows"], str(packed.get("rows_sha256")))
         return self.with_data(cache, no_progress)  # it was killed before its journal was stored
+
+    def split_by_position(self) -> "FinetuneJob":
+        return replace(self, chats=self.chats.by_position(), by_position=True)
 
     def _of_rows(self, rows: int, sha256: str) -> "FinetuneJob":
         steps, epochs = self.chats.settings.num_iterations, self.chats.settings.epochs
@@ -82,7 +89,7 @@ class FinetuneJob(Job):
             experiment=replace(self.experiment, num_iterations=steps),
             plan=plan,
             runtime=choose_runtime(self.execution, plan.flops, self.runtime.ranks),
-            source=Description(self.source.description, fingerprint(self.chats.identity, sha256)),
+            source=Description(self.source.description, rows_identity(self.chats, sha256)),
         )
 
     def load_data(self, cache: Cache, progress: Progress) -> Data:
@@ -94,10 +101,13 @@ class FinetuneJob(Job):
         return Rates(self.chats.settings.lr_frac * left, 0.85 + 0.10 * min(step / 300, 1.0), 0.0)
 
 
-def make_finetune_job(chats: ChatSource, execution: Execution, origin: Origin, ranks: Ranks) -> FinetuneJob:
-    settings, base, base_id = chats.settings, origin.checkpoint, origin.parent["id"]
-    assert base
-    meta = base.meta()
+def make_finetune_job(
+    chats: ChatSource, execution: Execution, origin: Origin, ranks: Ranks, own: RunRecord | None = None
+) -> FinetuneJob:
+    """Where the base's checkpoint is gone, the run's `own` record says what it inherited."""
+    settings, base, name = chats.settings, origin.checkpoint, origin.parent["name"]
+    meta = base.meta() if base else own
+    assert meta
     batch = meta["plan"]["total_batch_size"] if settings.total_batch_size == AUTO else settings.total_batch_size
     inherited: Settings = meta["experiment"] | {
         "data": chats.location,
@@ -105,24 +115,25 @@ def make_finetune_job(chats: ChatSource, execution: Execution, origin: Origin, r
         "text_column": None,
         "encoding": settings.encoding,
         "packing": "auto",
-        "sampled_softmax": False if meta["plan"].get("sampled_head_flops") else None,
         "seed": settings.seed,
         "total_batch_size": batch,
         "num_iterations": settings.num_iterations,
     }
-    inherited |= {"base_run": meta["run"], "base_id": base_id, "base_weights_sha256": base.weights_sha256()}
+    if base:
+        inherited["sampled_softmax"] = False if meta["plan"].get("sampled_head_flops") else None
+        inherited |= {"base_run": name, "base_id": origin.parent["id"], "base_weights_sha256": base.weights_sha256()}
     inherited |= {"lr_frac": settings.lr_frac, "columns": settings.columns, "skip_bad_rows": settings.skip_bad_rows}
     experiment: Finetune = read_fields(Finetune, inherited)
     steps = max(settings.num_iterations, 0)  # 0 while it is not known
     plan = replace(make_plan(replace(experiment, num_iterations=steps or 1)), num_iterations=steps, weight_decay=0.0)
-    if model_config(experiment) != base.config():
-        raise UserError(f"{meta['run']} has a shape that the settings cannot express, so it cannot be fine-tuned here.")
+    if base and model_config(experiment) != base.config():
+        raise UserError(f"{name} has a shape that the settings cannot express, so it cannot be fine-tuned here.")
     return FinetuneJob(
         experiment,
         replace(execution, core_metric_every=NEVER, sample_every=NEVER),
         plan,
         choose_runtime(execution, plan.flops, ranks),
-        Description(f"{chats.location}, from {meta['run']}", UNPACKED + chats.identity),
+        Description(f"{chats.location}, from {name}", UNPACKED + chats.identity),
         origin=origin,
         chats=chats,
     )

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from nanochat.config import NEVER, Execution, Experiment, first_step
 from nanochat.data.cache import Cache
 from nanochat.data.files import OpenBucket
+from nanochat.data.holdout import BY_POSITION, split_rule
 from nanochat.data.prepare import Data, prepare
 from nanochat.data.progress import Progress
 from nanochat.data.sources import Source, find_source
@@ -50,6 +51,7 @@ class Job:
     source: Described
     core_tasks: Sequence[Task] = ()
     origin: Origin | None = None  # where the state does not come from the seed
+    by_position: bool = False  # it goes on with rows that were split so
 
     @property
     def first_step(self) -> int:
@@ -65,12 +67,20 @@ class Job:
 
     def as_stored(self, history: History, cache: Cache) -> "Job":
         """The same before the attempt, from what a stored run says of its data, so that the two can be compared."""
+        if self.origin and not history.saved():
+            self.origin.check_moments(history.record)
+        if split_rule(history.record["experiment"], history.latest("data")) == BY_POSITION:
+            return self.split_by_position()
         return self
+
+    def split_by_position(self) -> "Job":
+        assert isinstance(self.source, Source)
+        return replace(self, source=self.source.by_position(), by_position=True)
 
     def load_data(self, cache: Cache, progress: Progress) -> Data:
         assert isinstance(self.source, Source)
-        tokenizer = self.origin.tokenizer if self.origin else None
-        data = prepare(self.source, self.experiment, self.plan, progress, cache, tokenizer)
+        tokenizer, seen = (self.origin.tokenizer, self.origin.trained) if self.origin else (None, [])
+        data = prepare(self.source, self.experiment, self.plan, progress, cache, tokenizer, seen)
         if self.origin and self.runtime.ranks.leader:
             self.origin.warn_of_repeats(data, self.source.identity, self.first_step)
         return data

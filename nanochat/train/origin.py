@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nanochat.checkpoint import MODEL, OPTIMIZER, Checkpoint, Damaged, OtherCode
 from nanochat.data.prepare import Data
 from nanochat.errors import UserError
-from nanochat.store.records import Parent
+from nanochat.store.records import Parent, RunRecord
 from nanochat.text.tokenizer import Tokenizer
 from nanochat.train.state import Tensors
 
@@ -19,6 +19,19 @@ class Origin:
     parent: Parent
     checkpoint: Checkpoint | None  # None once the run has checkpoints of its own
     tokenizer: Tokenizer
+
+    @property
+    def trained(self) -> list[str]:
+        return self.parent.get("trained", [])
+
+    def check_moments(self, record: RunRecord) -> None:
+        """Of a run that has yet to save, so that it starts as its record says."""
+        now = self.parent.get("fresh_moments")
+        if "parent" in record and record["parent"].get("fresh_moments", now) != now:
+            raise UserError(
+                f"The optimizer's state in {self.parent['name']} has been {'removed' if now else 'restored'} since "
+                f"{record['name']} was started from it. Give another --run-name."
+            )
 
     def fill(self, tensors: Tensors) -> int:
         """Returns how many steps the optimizer's moments have taken."""

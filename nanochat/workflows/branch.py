@@ -2,30 +2,46 @@
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from costs.ledger import total
-from nanochat.checkpoint import Checkpoint, list_checkpoints
-from nanochat.config import AUTO, HOW_IT_COMPUTES, WHAT_IT_MEASURES, Branch, Execution, Experiment, flag, read_fields
-from nanochat.data.sources import find_source
+from nanochat.checkpoint import OPTIMIZER, Checkpoint, list_checkpoints
+from nanochat.config import (
+    AUTO,
+    HOW_IT_COMPUTES,
+    WHAT_IT_MEASURES,
+    Branch,
+    Execution,
+    Experiment,
+    flag,
+    read_fields,
+    user_path,
+)
+from nanochat.data.holdout import BY_POSITION, PUBLISHED, Trained, split_rule
+from nanochat.data.prepare import keep_trained, one_process_at_a_time
+from nanochat.data.progress import no_progress
+from nanochat.data.shards import Shards
+from nanochat.data.sources import Source, find_source
 from nanochat.device.ranks import Ranks
 from nanochat.errors import UserError
-from nanochat.plan import make_plan, model_config
+from nanochat.plan import Plan, make_plan, model_config
 from nanochat.results.compare import recipe_of
 from nanochat.results.series import new_points
 from nanochat.results.summary import summarize
 from nanochat.store.history import History
-from nanochat.store.records import Parent, Settings
+from nanochat.store.records import CheckpointMeta, Parent, Settings
 from nanochat.store.redaction import redact_value
 from nanochat.store.run import Run
 from nanochat.store.storage import fingerprint
 from nanochat.train import job
 from nanochat.train.origin import Origin
 from nanochat.workflows.models import checked_model, from_newest_whole
-from nanochat.workflows.stores import bucket_opener, open_store
+from nanochat.workflows.stores import bucket_opener, open_store, writable_store
 
 SHAPE = ("depth", "aspect_ratio", "head_dim", "vocab_size")
-ABOUT_THE_TEXT = ("val_data", "text_column", "encoding", "packing", "num_data_shards")
+HOW_IT_IS_READ, HOW_IT_IS_USED = ("text_column", "encoding"), ("packing", "num_data_shards")
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +49,7 @@ log = logging.getLogger(__name__)
 def inherit(given: Settings, execution: Execution) -> tuple[Branch, Execution]:
     """The flags given, over the parent's settings. A branch that has saved needs its parent no more."""
     seed, given = given.get("seed"), {name: value for name, value in given.items() if name != "seed"}
-    if history := _saved_branch(execution):
+    if history := saved_descendant(execution, execution.from_):
         experiment = read_fields(Branch, history.record["experiment"] | given)
     else:
         source, history = _find(str(execution.from_), execution.store)
@@ -60,11 +76,12 @@ def _branch_of(source: Checkpoint, history: History | None, given: Settings, exe
     base = {"base_run": name, "base_id": history.record["id"] if history else "", "base_step": meta["step"]}
     values = before | base | {"base_weights_sha256": source.weights_sha256(), "first_step": 0}
     branch: Branch = read_fields(Branch, values | given)
-    if (same_text := has_text) and "data" in given:
-        text = find_source(branch, make_plan(branch).tokens, bucket_opener(execution))
-        same_text = text.data == before["data"] or text.identity == (history and history.record.get("source"))
-    if not same_text:
-        branch = replace(branch, **{key: getattr(Branch(), key) for key in ABOUT_THE_TEXT if key not in given})
+    identity = _identity(meta, history)
+    same_text = has_text and _parents_text(meta, identity, execution, branch) is not None
+    if not same_text:  # --val-data stays, with the way to read it, since the parent is known not to have seen it
+        in_place = has_text and (branch.data == before["data"] or str(user_path(branch.data)) == before["data"])
+        keys = () if in_place else HOW_IT_IS_USED if before.get("val_data") else HOW_IT_IS_USED + HOW_IT_IS_READ
+        branch = replace(branch, **{key: getattr(Branch(), key) for key in keys if key not in given})
     ours, theirs = model_config(branch), source.config()
     if (ours.ngram_rows, ours.key_offset) != (theirs.ngram_rows, theirs.key_offset):
         raise UserError(f"A branch has the n-gram tables and key offset of {name}. Leave out those flags and --recipe.")
@@ -88,15 +105,76 @@ def _branch_of(source: Checkpoint, history: History | None, given: Settings, exe
     return branch
 
 
+def _identity(meta: CheckpointMeta, history: History | None) -> str:
+    return history.record.get("source", "") if history else meta["record"].get("source", "") if "record" in meta else ""
+
+
+def _parents_text(
+    meta: CheckpointMeta, identity: str, execution: Execution, branch: Experiment | None = None
+) -> Source | None:
+    """The text that this checkpoint was trained on, if the branch's --data has it; without one, if it is in place."""
+    before: Experiment = read_fields(Experiment, meta["experiment"])
+
+    def candidates(experiment: Experiment) -> Iterator[Source]:
+        with suppress(UserError):  # what is wrong with the branch's own text is said later
+            text = find_source(experiment, Plan(**meta["plan"]).tokens, bucket_opener(execution))
+            yield (text := text.by_position() if split_rule(meta["experiment"], meta["data"]) == BY_POSITION else text)
+            if isinstance(shards := text.train, Shards) and type(shards) is Shards:  # more of them may have come
+                for count in range(1, len(shards.files)):
+                    yield replace(text, train=replace(shards, files=shards.files[:count]))
+
+    now = branch or before
+    reading = {key: getattr(now, key) for key in HOW_IT_IS_READ}
+    for val_data in dict.fromkeys([before.val_data, now.val_data]):  # it may have moved too
+        for text in candidates(replace(before, data=now.data, val_data=val_data, **reading)):
+            if text.identity == identity or (not identity and text.data == before.data):
+                return text
+    return None
+
+
 def make_job(experiment: Experiment, execution: Execution, ranks: Ranks) -> job.Job:
     made = job.make_job(experiment, execution, bucket_opener(execution), ranks)
-    return replace(made, origin=find_origin(execution, ranks.leader)) if execution.from_ else made
+    if not execution.from_:
+        return made
+    made = replace(made, origin=(origin := find_origin(execution, ranks.leader)))
+    if not (origin.checkpoint and ranks.leader):
+        return made
+    meta, identity = origin.checkpoint.meta(), origin.parent["texts"][0]
+    rule = split_rule(meta["experiment"], meta["data"])
+    trained = take_over_keys(origin, execution)
+    # The keys of shards, and of a run that kept none, are taken only now that they are needed.
+    own = made.source
+    assert isinstance(own, Source)
+    may_overlap = rule != PUBLISHED or (own.rule != PUBLISHED and isinstance(own.validation, Shards))
+    if may_overlap and identity and not meta.get("chat") and not trained.has(origin.trained[0]):
+        text = _parents_text(meta, identity, execution, experiment) or _parents_text(meta, identity, execution)
+        with one_process_at_a_time():
+            if text and not (rule == PUBLISHED and text.train.missing_bytes()):
+                keep_trained(text, trained, no_progress)
+    if rule == BY_POSITION and made.first_step and (older := made.split_by_position()).source.identity == identity:
+        return older  # it goes on with its parent's rows
+    return made
+
+
+def take_over_keys(origin: Origin, execution: Execution) -> Trained:
+    """A parent in another store has the keys of what it and its ancestors trained on there."""
+    assert origin.checkpoint
+    ours, theirs = Trained(writable_store(execution)), Trained(origin.checkpoint.store)
+    for name in origin.trained:
+        if not ours.has(name) and theirs.has(name):
+            ours.keep(name, theirs.keys([name]))
+    return ours
+
+
+def own_origin(history: History, execution: Execution) -> Origin:
+    """Of a run that has saved, and so needs its parent no more."""
+    tokenizer = from_newest_whole(history.record["name"], execution.store, Checkpoint.tokenizer)[1]
+    return Origin(history.record["parent"], None, tokenizer)
 
 
 def find_origin(execution: Execution, check: bool = True) -> Origin:
-    if history := _saved_branch(execution):
-        tokenizer = from_newest_whole(history.record["name"], execution.store, Checkpoint.tokenizer)[1]
-        return Origin(history.record["parent"], None, tokenizer)
+    if history := saved_descendant(execution, execution.from_):
+        return own_origin(history, execution)
     return origin_at(str(execution.from_), execution.store, check)
 
 
@@ -113,9 +191,14 @@ def origin_at(name: str, store: str | None, check: bool) -> Origin:
         checkpoint=redact_value(source.uri),
         recipe=source.weights_sha256()[:7],
         texts=[meta["record"].get("source", "")] if "record" in meta else [""],
+        trained=[f"{_identity(meta, history)}-{split_rule(meta['experiment'], meta['data'])}"],
+        fresh_moments=OPTIMIZER not in source.files(),
         cost_usd=None,
         wall_s=None,
     )
+    record = history.record if history else meta.get("record")
+    if record and "parent" in record:
+        parent["trained"] += record["parent"].get("trained", [])
     if history:
         summary, older = summarize(history), history.record.get("parent")
         spent = {point.name: point.value for point in new_points(history, {}) if point.step <= meta["step"]}
@@ -137,14 +220,16 @@ def _find(name: str, store: str | None) -> tuple[Checkpoint, History | None]:
     return source, history
 
 
-def _saved_branch(execution: Execution) -> History | None:
-    """The run itself, if it has a checkpoint and --from names its parent as before."""
-    if not execution.run_name:
+def saved_descendant(execution: Execution, base: str | None) -> History | None:
+    """The run itself, if it has a checkpoint and `base` names its parent as before."""
+    if not (execution.run_name and base):
         return None
     run = Run(open_store(execution.store), execution.run_name)
     if not any(list_checkpoints(run.store, run.folder).values()) or "run.json" not in run.store.sizes(run.folder):
         return None
     history = run.history()
-    parent = history.record.get("parent")
-    names = (parent["name"], f"{parent['name']}@{parent['step']}", parent["checkpoint"]) if parent else ()
-    return history if execution.from_ in names else None
+    if not (parent := history.record.get("parent")):
+        return None
+    names = parent["name"], parent["checkpoint"], parent["checkpoint"].partition("/checkpoints/")[0]
+    base = base.removesuffix(f"@{parent['step']}").rstrip("/")
+    return history if base in names or ("/" in base and str(user_path(base).resolve()) in names) else None

@@ -1,5 +1,6 @@
 """What `sft` settles before its run starts, and its preview. The run itself is `train.py`'s."""
 
+from dataclasses import replace
 from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any
@@ -9,20 +10,35 @@ from nanochat.data.chat_sources import MIXTURE, find_conversations
 from nanochat.data.readers.text_file import Notes
 from nanochat.data.sources import is_local
 from nanochat.device.ranks import Ranks
+from nanochat.errors import UserError
+from nanochat.store.run import run_names
 from nanochat.text.conversation import render
 from nanochat.tracking.terminal import Terminal
 from nanochat.train.finetune import make_finetune_job
 from nanochat.train.job import Job
-from nanochat.workflows.branch import origin_at
+from nanochat.workflows.branch import origin_at, own_origin, saved_descendant, take_over_keys
 from nanochat.workflows.models import from_newest_whole
-from nanochat.workflows.stores import bucket_opener
+from nanochat.workflows.stores import bucket_opener, open_store
 
 _STYLES = {"read": "dim", "trained": "bold green", "cut off": "yellow"}
 
 
 def make_job(settings: Finetuning, execution: Execution, ranks: Ranks) -> Job:
-    origin = origin_at(settings.model, execution.store, ranks.leader)
-    return make_finetune_job(find_conversations(settings, bucket_opener(execution)), execution, origin, ranks)
+    chats = find_conversations(settings, bucket_opener(execution))
+    try:
+        origin = origin_at(settings.model, execution.store, ranks.leader)
+    except UserError:  # a run that has saved needs its base no more
+        derived = (name for name in run_names(open_store(execution.store)) if name.startswith("sft-"))
+        for name in [execution.run_name] if execution.run_name else derived:
+            history = saved_descendant(replace(execution, run_name=name), settings.model)
+            if history and "lr_frac" in history.record["experiment"]:
+                job = make_finetune_job(chats, execution, own_origin(history, execution), ranks, history.record)
+                if name in (execution.run_name, job.derived_name()):
+                    return job
+        raise
+    if ranks.leader:
+        take_over_keys(origin, execution)
+    return make_finetune_job(chats, execution, origin, ranks)
 
 
 def preview(settings: Finetuning, execution: Execution, count: int, terminal: Terminal) -> dict[str, Any]:

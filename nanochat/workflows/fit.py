@@ -1,6 +1,5 @@
 """`estimate --fit`: predicts val_bpb from finished runs, and finds the cheapest way to a target."""
 
-import logging
 import math
 import shlex
 from collections import defaultdict
@@ -18,8 +17,10 @@ from nanochat.config import (
     Execution,
     Experiment,
     as_flags,
+    flag,
     read_fields,
 )
+from nanochat.data.holdout import is_published
 from nanochat.errors import UserError
 from nanochat.plan import make_plan
 from nanochat.results.compare import LENGTH, recipe_of, why_unusable
@@ -29,8 +30,6 @@ from nanochat.store.records import Settings
 from nanochat.workflows.estimate import estimate_run
 
 MOST_DEEPER, MOST_LONGER, MOST_SHORTER = 1.5, 16, 2  # than the runs; a recommendation goes no further
-
-log = logging.getLogger(__name__)
 
 
 class Ladder:
@@ -51,13 +50,13 @@ class Ladder:
         largest = max(self.runs, key=lambda run: math.prod(point_of(run)[:2]))
         self.experiment, self.execution = _settings_of(largest, given)
         ours = asdict(self.experiment)
-        if unseen := [
-            key
-            for key in given.keys() & ours.keys() - {"depth", "seed", "data", *LENGTH}
-            if ours[key] != largest["experiment"].get(key, ours[key])
-        ]:
-            log.warning(
-                "The runs have another %s, of which the prediction takes no account.", ", ".join(sorted(unseen))
+        theirs, free = largest["experiment"], {"depth", "seed", *LENGTH}
+        if not any(is_published(each["data"], None) for each in (ours, theirs)):
+            free |= {"data", "val_data"}  # the same files may go by another path
+        if unseen := [key for key in given.keys() & ours.keys() - free if ours[key] != theirs.get(key, ours[key])]:
+            raise UserError(
+                f"These runs have another {', '.join(map(flag, sorted(unseen)))}, so they cannot predict this val_bpb. "
+                "Leave that out, with any preset that sets it, or fit runs that have it."
             )
 
     def describe(self) -> dict[str, Any]:

@@ -15,10 +15,10 @@ from chats import CASES, COLUMNS, FORMS, KINDS, exchange, records, save, write_s
 from corpora import write
 from helpers import documents
 from nanochat.config import Finetuning
-from nanochat.data import chat_rows, chat_sets, packing
+from nanochat.data import chat_sets, packing
 from nanochat.data.cache import Cache
 from nanochat.data.chat_rows import pack_whole, prepare_chat
-from nanochat.data.chat_sources import OwnSource, find_conversations
+from nanochat.data.chat_sources import find_conversations
 from nanochat.data.progress import no_progress
 from nanochat.data.readers.text_file import Notes
 from nanochat.errors import UserError
@@ -39,9 +39,9 @@ def of_rows(*rows, **settings):
     return read(write(Path("a.jsonl"), jsonl(rows)), **settings)
 
 
-def prepared(data, context=96, **settings):
+def prepared(data, context=96, by_position=False, **settings):
     source = find_conversations(Finetuning("base", str(data), **settings))
-    return prepare_chat(source, BYTES, context, Cache(), no_progress)
+    return prepare_chat(source, BYTES, context, Cache(), no_progress, by_position)
 
 
 def trained_text(messages):
@@ -290,20 +290,11 @@ def many_lengths():
 @pytest.mark.parametrize("cores", [1, 3])
 def test_the_rows_are_those_that_the_first_release_packed(cores, monkeypatch):
     monkeypatch.setattr(packing, "usable_cores", lambda: cores)
-    own = prepared(write(Path("a.jsonl"), jsonl(many_lengths())), seed=3)
+    own = prepared(write(Path("a.jsonl"), jsonl(many_lengths())), by_position=True, seed=3)
     assert (own.train.sha256[:16], own.validation.sha256[:16]) == ("05820643a6d6891a", "66546b945b7343e4")
     assert own.tally["cut"]
     mixture = prepared("mixture", 160, chat_sets=str(write_sets(Path("sets"))), seed=3)
     assert (mixture.train.sha256[:16], mixture.validation.sha256[:16]) == ("50a0c8f2ec34144b", "1f252a47662353c7")
-
-
-def test_rows_that_the_first_release_cached_from_a_misreading_are_not_used(monkeypatch):
-    with pytest.MonkeyPatch.context() as patch:  # as that release did: no weights, and its own entry
-        patch.setattr(Cache, "names", lambda *_: {"train"})
-        patch.setattr(OwnSource, "has_only_the_first_forms", lambda _: True)
-        patch.setattr(chat_rows, "render", lambda tokenizer, _: render(tokenizer, TURNS[0]))
-        misread = prepared(CASES / "weight0.jsonl")
-    assert prepared(CASES / "weight0.jsonl").train.sha256 != misread.train.sha256
 
 
 def test_a_public_set_is_read_from_the_files_that_datasets_keeps():

@@ -1,7 +1,6 @@
 """Training on the user's own files."""
 
 import itertools
-import logging
 import os
 import shutil
 from collections import Counter
@@ -121,29 +120,8 @@ def test_a_small_corpus_gets_advice_that_works(cli, own):
     assert f"--num-iterations {steps} for 4 epochs" in cli.prepare(total_batch_size=batch, num_iterations=500).err
 
 
-def test_a_column_of_labels_and_a_test_file_are_warned_of(cli, own):
+def test_a_column_of_labels_is_refused(cli, own):
     assert cli.prepare(text_column="source").refused("If the column is wrong", "--vocab-size")
-    write(Path("set/train.csv"), saved("csv")), write(Path("set/test.csv"), saved("csv", documents(20, 5)))
-    assert "test.csv is read as training text" in cli.prepare(data="set").err
-    assert "warning" not in cli.prepare(data="set", val_data="set/test.csv").err
-
-
-def test_every_file_that_is_named_as_held_out_is_warned_of(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("nanochat"), "propagate", True)
-
-    def warned(data):
-        caplog.clear()
-        find_source(Experiment(data=data), 0)
-        return caplog.text
-
-    marked = ["dev.csv", "my-test.csv", "test/a.csv", "test_data.csv", "valid-00000-of-00001-ab12.csv", "x_val2.csv"]
-    marked += ["test (1).csv", "Validation Set.csv", "chatsTest.csv", "devtest.csv", "holdout.csv", "held out.csv"]
-    marked.sort()
-    for name in [*marked, "train.csv", "latest.csv", "device.csv", "contest/evaluate.csv"]:
-        write(Path("set", name), saved("csv"))
-    assert f"/set/{', '.join(marked)} are each read as training text" in warned("set")
-    assert "dev.csv is read" in warned("set/dev.csv") and "test/a.csv is read" in warned("set/test")
-    assert "set::test is read" in warned("hf:set::test") and not warned("set/train.csv")
 
 
 def test_a_folder_that_datasets_saved_gives_its_documents(cli, own):

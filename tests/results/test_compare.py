@@ -53,6 +53,15 @@ def test_a_difference_is_real_only_when_the_seeds_support_it(group):
     assert set(by_label(compare(runs, "d0"), "verdict").values()) == {"baseline", "needs more seeds", "not comparable"}
 
 
+@pytest.mark.parametrize(("data", "rule", "comparable"), [("/own", "content", False), ("climbmix", "published", True)])
+def test_a_run_from_before_the_split_by_content_compares_only_on_a_named_set(group, data, rule, comparable):
+    (old,), (new,) = group("old", [1.0], data=data), group("new", [0.9], data=data, code="edited0")
+    del old["data"]["split"]
+    new["data"]["split"], new["experiment"]["seed"] = rule, 1
+    assert compare([old, new], None)["groups"][1]["comparable"] == comparable
+    assert len(compare([old, new], None, ["code"])["groups"]) == 2 - comparable
+
+
 def test_an_edit_to_the_code_is_a_group_and_a_repeated_seed_is_no_evidence(group):
     result = compare(
         group("a", [1.0, 1.1]) + group("b", [0.5], code="edited0") + group("c", [0.51], code="edited0"), None

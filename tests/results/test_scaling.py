@@ -84,6 +84,8 @@ def test_a_fit_names_the_runs_to_add_and_then_a_command_that_reaches_the_target(
         "ladder-odd": "it differs from the others in matrix_lr",
         "ladder-again": "it repeats ladder-2-8",
     }
+    assert cli("estimate", "--fit", "ladder-*", "--data", "climbmix").refused("another --data")
+    assert cli("estimate", "--fit", "ladder-*", "--matrix-lr", 0.5).refused("another --matrix-lr")
     aiming = ("estimate", "--fit", "ladder-*", "--target-bpb", known - 0.05)
     best = cli(*aiming, "--plot", "fit.png", "--json").json["recommended"]
     assert best["command"] in cli(*aiming).out and Path("fit.png").stat().st_size

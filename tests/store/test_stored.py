@@ -10,10 +10,11 @@ import torch
 
 from helpers import ROOT, flags, logged_steps
 from nanochat import checkpoint
-from nanochat.data import corpus, rows
+from nanochat.data import corpus, rows, sources
 from nanochat.store import run
 from nanochat.store.storage import LocalStore
 from nanochat.text import tokenizer
+from nanochat.train.finetune import FinetuneJob
 
 ARCHIVES = sorted(ROOT.glob("tests/stored/*.tar.xz"))
 FORMATS = {"runs/*/run.json": run, "runs/*/checkpoints/*/manifest.json": checkpoint, "rows/*/*/manifest.json": rows}
@@ -65,13 +66,15 @@ def test_it_can_be_branched_to_its_recorded_result(cli, expected):
 
 
 @pytest.mark.parametrize("caches", ["kept", "lost"])
-def test_it_resumes_and_fine_tunes_to_its_recorded_results(cli, expected, home, caches):
+def test_it_resumes_and_fine_tunes_to_its_recorded_results(cli, expected, home, caches, monkeypatch):
     for name in CACHES if caches == "lost" else ():
         shutil.rmtree(home / name)
-    before = cached_files(home)
-    tuned = cli(*expected["sft"], "--json").json
+    with monkeypatch.context() as patch:  # as if that version had begun it
+        patch.setattr(FinetuneJob, "as_stored", lambda job, *_: job.split_by_position())
+        tuned = cli(*expected["sft"], "--json").json
     assert tuned["data"].items() >= expected["tuned"]["data"].items()
     assert tuned["val_bpb"] == pytest.approx(expected["tuned"]["val_bpb"], rel=1e-5)
+    before = cached_files(home)
     resumed = cli("train", "--json", *flags(expected["settings"]))
     assert "Resuming from step 3" in resumed.err
     assert resumed.json["val_bpb"] == pytest.approx(expected["final_val_bpb"], rel=1e-5)
@@ -79,8 +82,9 @@ def test_it_resumes_and_fine_tunes_to_its_recorded_results(cli, expected, home, 
 
 
 @pytest.mark.parametrize("packing", ["keep", "crop"])
-def test_its_text_packs_to_the_same_rows_over_several_epochs(cli, expected, home, packing):
+def test_its_text_packs_to_the_same_rows_over_several_epochs(cli, expected, home, packing, monkeypatch):
     shutil.rmtree(home)
+    monkeypatch.setattr(sources, "find_source", lambda *given, real=sources.find_source: real(*given).by_position())
     result = cli("prepare", "--json", *flags(expected["settings"] | {"packing": packing, "num_iterations": 2000}))
     assert result.json.items() >= expected[packing].items() and result.json["epochs"] > 1
 

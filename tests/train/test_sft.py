@@ -47,7 +47,7 @@ def test_fine_tuning_lowers_held_out_loss_ends_turns_and_links_to_its_base(cli, 
     assert cli("sync").code == 0
     result = sft(num_iterations=60, tracking=1, report=1).json
     first, last = (event["val_bpb"] for event in cli.history("tuned").events("eval"))
-    assert last < first / 4 and result["data"]["conversations"] == 190
+    assert last < first / 4 and result["data"]["conversations"] == 183
     reply = cli("chat", "--json", "--model", "tuned", "--prompt", "tea", "--temperature", 0).json
     assert reply == {"text": "the end.", "finish_reason": "stop"}
     rows = {row.info.run_name: row for row in tracking.search_runs(["0"])}
@@ -80,6 +80,15 @@ def test_it_resumes_exactly_and_refuses_other_data_or_tokenizer(cli, sft, home):
     )
 
 
+def test_it_resumes_once_its_bases_checkpoints_are_gone(cli, sft):
+    unbroken = sft(run_name="unbroken").json
+    with sigterm_after(2):
+        assert sft().code == sft(run_name=None).code == 75
+    assert cli("rm", "tiny", "--only", "checkpoints", "--yes").code == 0
+    assert sft(seed=1).refused("seed") and sft(run_name=None, seed=1).refused("took the checkpoints")
+    assert sft().json["weights_sha256"] == sft(run_name=None).json["weights_sha256"] == unbroken["weights_sha256"]
+
+
 def test_an_unfinished_base_is_taken_only_by_its_checkpoint(cli, sft, home):
     with sigterm_after(2):
         cli.train(run_name="cut", max_seq_len=64)
@@ -89,7 +98,9 @@ def test_an_unfinished_base_is_taken_only_by_its_checkpoint(cli, sft, home):
 
 def test_mostly_oversized_and_prompt_only_conversations(sft):
     long, ask = " ".join(documents(30, 2)), [{"role": "user", "content": "tea"}]
-    Path("odd.jsonl").write_bytes(jsonl([exchange("tea", long)] * 3 + [exchange(long, "no")] * 40 + [ask] * 50))
+    Path("odd.jsonl").write_bytes(
+        jsonl([exchange(word, long) for word in "tea"] + [exchange(long, "no")] * 40 + [ask] * 50)
+    )
     result = sft(data="odd.jsonl")
     counts = [result.json["data"][f"conversations_{name}"] for name in ("cut", "long_prompt", "no_reply")]
     assert counts == [3, 40, 50] and result.json["loss"] > 0 and "40 of 93 conversations were skipped" in result.err
@@ -115,7 +126,7 @@ def test_every_form_in_every_format_gives_one_set_of_weights(sft):
 def weights_of(sft, form, kind):
     data = save(records(form), kind, Path(form))
     result = sft(data=data, columns=COLUMNS.get(form), run_name=None, num_iterations=1)
-    assert "warning" not in result.err and result.json["data"]["conversations"] == 23
+    assert "warning" not in result.err and result.json["data"]["conversations"] in range(20, 24)
     return result.json["weights_sha256"]
 
 

@@ -101,14 +101,15 @@ def test_other_text_gets_a_new_schedule_and_the_parents_tokenizer(cli, branch, c
     assert "rows are repeated" in str(branch("child", "back", data=corpus).json["warnings"])
 
 
-def test_more_shards_continue_the_rows_and_changed_ones_are_warned_of(cli, branch):
+def test_more_shards_continue_the_rows_and_changed_ones_start_anew(cli, branch):
     for number in (0, 1, 9):
         write_shard(Path(f"shards/shard_0000{number}.parquet"), documents(3000, number))
     cli.train(data="shards", num_data_shards=1)
     more = branch("tiny", data="shards", num_data_shards=2, num_iterations=9).json
     assert more["attempts"][0]["from_step"] == 6 and not more["warnings"]
+    assert "may be repeated" in str(branch("tiny", "kept", packing="keep", num_iterations=7).json["warnings"])
     write_shard(Path("shards/shard_00000.parquet"), documents(3000, 5))
-    assert "may be repeated" in str(branch("tiny", "changed", num_iterations=9).json["warnings"])
+    assert branch("tiny", "changed", num_iterations=1).json["attempts"][0]["from_step"] == 0
 
 
 def test_upstreams_checkpoint_learns_other_text(cli, branch):
@@ -158,3 +159,22 @@ def test_a_new_buffer_in_the_optimizer_means_fresh_moments(cli, branch, monkeypa
         branch("tiny", num_iterations=10).json["weights_sha256"]
         == branch("tiny", "whole", num_iterations=10).json["weights_sha256"]
     )
+
+
+def test_text_is_known_by_its_content(cli, branch):
+    own = write(Path("own.jsonl").absolute(), saved("jsonl"))
+    cli.train(data=own, num_iterations=2)
+    moved = branch("tiny", "moved", data=shutil.copy(own, "moved.jsonl"), num_iterations=3).json
+    write(own, saved("jsonl", documents(300, 9)))
+    replaced = [branch("tiny", name, data=data, num_iterations=3).json for name, data in (("a", own), ("b", None))]
+    assert [run["attempts"][0]["from_step"] for run in (moved, *replaced)] == [2, 0, 0]
+
+
+def test_a_branch_with_fresh_moments_is_recorded_and_told_apart(cli, branch):
+    cli.train(num_iterations=2)
+    kept = branch("tiny", "kept", num_iterations=3).json
+    assert cli("rm", "tiny", "--only", "optimizer", "--yes").code == 0
+    fresh = branch("tiny", "fresh", num_iterations=3).json
+    result = cli("compare", "kept", "fresh", "--json").json
+    assert not result["left_out"] and result["groups"][1]["label"] == "moments=fresh"
+    assert (kept["parent"]["fresh_moments"], fresh["parent"]["fresh_moments"]) == (False, True)

@@ -1,0 +1,265 @@
+"""What is held out is never trained on."""
+
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from chats import exchange, save
+from corpora import saved, write
+from helpers import ROOT, documents, flags, write_shard
+from nanochat.config import Experiment, Finetuning
+from nanochat.data import corpus
+from nanochat.data.cache import Cache
+from nanochat.data.chat_rows import prepare_chat
+from nanochat.data.chat_sources import find_conversations
+from nanochat.data.loader import NOT_A_TARGET
+from nanochat.data.progress import no_progress
+from nanochat.data.sources import find_source
+from nanochat.errors import UserError
+from nanochat.text.tokenizer import Tokenizer
+from nanochat.train.job import Job
+from tasks import jsonl
+
+BYTES = Tokenizer([bytes([byte]) for byte in range(256)])
+
+
+def texts(name, count):
+    """Each has a name of its own, which starts it."""
+    return [f"<{name}{number}> {text}" for number, text in enumerate(documents(count, len(name)))]
+
+
+def names(text):
+    return {part.partition(">")[0] for part in text.lower().split("<")[1:] if part[:1] != "|"}
+
+
+def sides(data, **settings):
+    source, found = find_source(Experiment(data=str(data), **settings), 0), []
+    for split in (source.train, source.validation):
+        split.fetch(no_progress)
+        found.append(names("".join(text for group in split.groups() for text in group)))
+    return found
+
+
+def names_in(rows, tokenizer):
+    return names(tokenizer.decode((rows.tokens.astype(int) % NOT_A_TARGET).ravel().tolist()))
+
+
+def chat_sides(data):
+    packed = prepare_chat(find_conversations(Finetuning("base", str(data))), BYTES, 256, Cache(), no_progress)
+    return [names_in(rows, BYTES) for rows in (packed.train, packed.validation)]
+
+
+def chats(prompts, reply="yes"):
+    return [{"prompt": prompt, "completion": reply} for prompt in prompts]
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """For each run, the names in its training rows and in its validation rows."""
+    found = []
+
+    def noting(load):
+        def load_and_note(job, *rest):
+            data = load(job, *rest)
+            found.append([names_in(rows, data.tokenizer) for rows in (data.train, data.validation)])
+            return data
+
+        return load_and_note
+
+    for kind in (Job, *Job.__subclasses__()):
+        monkeypatch.setattr(kind, "load_data", noting(kind.load_data))
+    return found
+
+
+@pytest.mark.parametrize("replies", [["yes"] * 3, ["yes", "no", "perhaps"]])
+def test_conversations_that_open_with_one_prompt_fall_on_one_side(replies):
+    rows = [row for reply in replies for row in chats(texts("a", 400), reply)]
+    train, validation = chat_sides(write(Path("a.jsonl"), jsonl(rows)))
+    assert not train & validation and 10 < len(validation) < 40 and len(train | validation) == 400
+    _, later = chat_sides(write(Path("b.jsonl"), jsonl(chats(texts("b", 99)) + rows[::-1])))
+    assert later & (train | validation) == validation
+
+
+def test_conversations_that_all_open_alike_are_refused():
+    with pytest.raises(UserError, match="different prompts"):
+        chat_sides(write(Path("a.jsonl"), jsonl([exchange("Hello", reply) for reply in "abc"])))
+
+
+def test_notes_and_their_backup_fall_on_one_side():
+    for folder in "abcdefghijklmnopqrst":
+        for number, text in enumerate(texts(folder, 20)):
+            write(Path(folder, f"{number}.md"), text), write(Path(folder, f"backup/{number}.md"), text)
+        train, validation = sides(folder)
+        assert validation and not train & validation and len(train | validation) == 20
+
+
+def test_a_long_document_falls_on_one_side_and_a_single_one_gives_up_its_end(monkeypatch):
+    monkeypatch.setattr(corpus, "PASSAGE_CHARS", 200)
+    books = [f" <{name}> ".join(documents(200, seed)) for seed, name in enumerate("abc")]
+    train, validation = sides(write(Path("three.jsonl"), saved("jsonl", books)))
+    assert (len(train), len(validation)) == (2, 1)
+    for copy in ("book.txt", "book (copy).txt"):
+        write(Path("one", copy), "\n".join(texts("a", 400)))
+    train, validation = sides("one")
+    assert validation == {f"a{number}" for number in range(len(train), 400)} and 10 < len(validation) < 30
+
+
+def test_rows_of_val_data_are_not_trained_on_wherever_they_come_again():
+    held, every = texts("a", 300)[:30], names("".join(texts("a", 300)))
+    write(Path("held.csv"), saved("csv", [f"{text.upper()} " for text in held]))
+    write(Path("all.jsonl"), saved("jsonl", texts("a", 300)))
+    write_shard(Path("shards/shard_00000.parquet"), texts("a", 300))
+    expected = [every - names("".join(held)), names("".join(held))]
+    assert sides("all.jsonl", val_data="held.csv") == sides("shards", val_data="held.csv") == expected
+    write_shard(Path("shards/shard_00001.parquet"), held)
+    assert sides("shards") == expected
+    with pytest.raises(UserError, match="nothing to train on"):
+        sides("held.csv", val_data="all.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("test", "dev"),
+    [
+        ("test.csv", "dev/a.jsonl"),
+        ("test/a.csv", "valid-00000-of-00001-ab12.parquet"),
+        ("chatsTest.csv", "Validation Set.csv"),
+        ("my-test (1).json", "x_val2.csv"),
+    ],
+)
+def test_test_files_are_left_out_and_validation_files_validate(test, dev):
+    for path, name in (("latest.csv", "a"), ("contest/device.jsonl", "b"), (test, "t"), (dev, "v")):
+        rows = [row | {"text": row["prompt"]} for row in chats(texts(name, 9))]
+        save(rows, path.rpartition(".")[2], Path("set", path))
+    a, b, t, v = (names("".join(texts(name, 9))) for name in "abtv")
+    assert sides("set") == sides("set/**/*") == chat_sides("set") == [a | b, v]
+    assert sides("set", val_data=f"set/{test}") == [a | b, t]
+    assert set.union(*sides(f"set/{test}")) == set.union(*chat_sides(f"set/{test}")) == t
+
+
+def test_a_note_that_speaks_of_a_test_is_no_test_data():
+    for name, text in zip(["blood test.md", "my dev setup.md", "b.md", "test.md"], texts("a", 4), strict=True):
+        write(Path("notes", name), text)
+    assert set.union(*sides("notes")) == {"a0", "a1", "a2"}
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+def test_a_split_column_gives_each_row_its_side(kind):
+    marks = {"a": "train", "t": "Test", "v": "dev"}
+    rows = [row | {"text": row["prompt"], "split": marks[name]} for name in marks for row in chats(texts(name, 9))]
+    a, t, v = (names("".join(texts(name, 9))) for name in marks)
+    for found in (sides, chat_sides):
+        assert found(save(rows, kind, Path("all"))) == [a, v]
+        assert set.union(*found(save(rows[:18], kind, Path("two")))) == a
+        assert set.union(*found(save(rows[9:18], kind, Path("only")))) == t
+        with pytest.raises(UserError, match="nothing to train on"):
+            found(save(rows[9:], kind, Path("none")))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_held_out_item_is_among_the_training_ones(seed, monkeypatch):
+    monkeypatch.setattr(corpus, "PASSAGE_CHARS", 300)
+    rng = random.Random(seed)
+    prompts = texts(f"s{seed}x", rng.choice([4, 9, 30, 200]))
+    items = [each + f" {each}" * rng.choice([0, 0, 0, 9]) for each in prompts]
+    given, forms = rng.random() < 0.5, [str, str, str.upper, "{} \n".format]
+    for part in range(rng.randint(1, 3)):  # with copies, some of them retyped
+        chosen = [*range(len(items)), *rng.choices(range(len(items)), k=len(items))][part :: part + 1]
+        rng.shuffle(chosen)
+        write(Path(f"text/{part}.jsonl"), saved("jsonl", [rng.choice(forms)(items[at]) for at in chosen]))
+        rows = [exchange(rng.choice(forms)(prompts[at]), "so " * rng.randint(1, 99)) for at in chosen]
+        write(Path(f"chats/{part}.jsonl"), jsonl(rows))
+    if given:
+        write(Path("other.csv"), saved("csv", rng.sample(items, 2)))
+        write(Path("chats/val.jsonl"), jsonl(chats(rng.sample(prompts, 2))))
+    for train, validation in (sides("text", val_data="other.csv" if given else None), chat_sides("chats")):
+        assert train and validation and not train & validation
+        assert train | validation == names("".join(prompts))
+
+
+def test_no_ancestor_has_trained_on_a_runs_validation_text(cli, seen, home):
+    write(Path("set/a.jsonl"), saved("jsonl", texts("a", 300))), write(Path("held.csv"), saved("csv", texts("v", 20)))
+    cli.settings |= {"data": "set", "store": "store", "eval_tokens": 10**5, "num_iterations": 1, "max_seq_len": 128}
+    parent = cli.train(val_data="held.csv").json
+    shutil.copytree("set", "more"), write(Path("more/b.jsonl"), saved("jsonl", texts("b", 200)))
+    shutil.rmtree("set"), shutil.rmtree(home)
+
+    child = cli.train(run_name="child", data="more", **{"from": "tiny"}).json
+    assert child["data"]["val_rows_sha256"] == parent["data"]["val_rows_sha256"]
+    write(Path("more/c.jsonl"), saved("jsonl", texts("c", 200)))
+    last = cli.train(run_name="last", data="more", val_data="", **{"from": "child"}).json
+    assert {name[0] for name in seen[-1][1] if name[1:].isdigit()} == {"c"}
+    score = cli("eval", "--json", "--model", "last", "--store", "store", "--what", "bpb", "--tracking", 0).json
+    assert score["val_rows_sha256"] == last["data"]["val_rows_sha256"]
+    refusal = cli.train(run_name="none", data="more/c.jsonl", val_data="more/a.jsonl", **{"from": "child"})
+    assert refusal.refused("ancestor", "--val-data")
+
+
+def test_a_second_fine_tuning_validates_on_no_prompt_that_the_first_trained_on(cli, seen):
+    cli.train(max_seq_len=128, num_iterations=1)
+    write(Path("first/train.jsonl"), jsonl(chats(texts("a", 200)))), write(Path("first/dev.jsonl"), jsonl(chats("v")))
+    write(Path("second.jsonl"), jsonl(chats(texts("a", 200) + texts("b", 99))))
+    for base, name, data in (("tiny", "one", "first"), ("one", "two", "second.jsonl")):
+        usual = {"model": base, "run_name": name, "data": data, "num_iterations": 1, "tracking": 0, "report": 0}
+        assert cli("sft", *flags(usual)).code == 0
+    assert seen[2][1] and not seen[2][1] & seen[1][0]
+
+
+def test_only_a_named_sets_last_shard_gives_its_validation(cli, home):
+    for number in (0, 1, 6542):
+        write_shard(home / f"downloads/climbmix/shard_{number:05d}.parquet", documents(300, number))
+    cli.settings |= {"num_data_shards": 1, "num_iterations": 1}
+    shutil.copytree(home / "downloads/climbmix", "climbmix-copy")
+    cli.train(data="climbmix", run_name="named"), cli.train(data="climbmix-copy", run_name="whole")
+    Path("climbmix-copy/shard_06542.parquet").unlink()
+    assert "compares only with runs on that shard" in cli.train(data="climbmix-copy", run_name="part", seed=1).err
+    assert cli.train(data="climbmix", run_name="two", num_data_shards=2, seed=2).code == 0
+    assert cli.train(data="climbmix-copy", run_name="child", **{"from": "two"}).refused("ancestor")
+    verdicts = {run: each["comparable"] for each in cli("compare", "--json").json["groups"] for run in each["runs"]}
+    assert [verdicts[name] for name in ("named", "whole", "part")] == [True, True, False]
+
+
+LAST_RELEASE = "eef3ee6"
+STOPS = """
+import signal, sys
+from nanochat.cli.main import main
+from nanochat.train import loop
+def train_step(state, *rest, real=loop.train_step):
+    loss = real(state, *rest)
+    return (state.step == 2 and "cut" in sys.argv[-1] and signal.raise_signal(signal.SIGTERM), loss)[1]
+loop.train_step = train_step
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.slow
+def test_runs_that_were_split_by_position_resume_on_their_rows_and_are_not_compared_with_new_ones(cli, home):
+    archive = subprocess.run(["git", "archive", LAST_RELEASE, "nanochat", "costs"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    Path("old").mkdir(), subprocess.run(["tar", "x"], cwd="old", input=archive.stdout, check=True)
+    books = ["\n".join(texts(name, 99)) for name in "abc"]
+    text = write(Path("set/books.jsonl").absolute(), saved("jsonl", books * 2)).parent
+    write(text / "dev.jsonl", saved("jsonl", texts("v", 9)))
+    talk = write(Path("chats.jsonl").absolute(), jsonl(chats(text[:9] for text in texts("a", 40)) * 3))
+    train = ["train", *flags(cli.settings | {"data": text, "run_name": None}), "--run-name"]
+    tune = {"model": "whole", "data": talk, "num_iterations": 4, "dtype": "float32", "tracking": 0, "report": 0}
+    runs = {"whole": train, "cut": train} | dict.fromkeys(["whole-sft", "cut-sft"], ("sft", *flags(tune), "--run-name"))
+    for name, words in runs.items():
+        done = subprocess.run([sys.executable, "-c", STOPS, *words, name], cwd="old", capture_output=True, text=True)
+        assert done.returncode == 75 * ("cut" in name), done.stderr
+    for name in ("corpora", "rows", "chat-rows", "tokenizers", "surveys"):
+        shutil.rmtree(home / name)
+
+    for name in ("cut", "cut-sft"):
+        assert cli.spawn(sys.executable, "-m", "nanochat", *runs[name], name).exits_with(0)
+        resumed, whole = cli.show(name), cli.show(name.replace("cut", "whole"))
+        assert resumed["attempts"][-1]["from_step"] == 2 and resumed["val_bpb"] == pytest.approx(whole["val_bpb"])
+        assert resumed["data"]["rows_sha256"] == whole["data"]["rows_sha256"]
+    score = cli("eval", "--json", "--model", "whole", "--what", "bpb", "--tracking", 0, "--dtype", "float32").json
+    assert score["val_bpb"] == pytest.approx(cli.show("whole")["val_bpb"])
+    assert cli(*train, "new").code == 0
+    assert cli("compare", "whole", "new", "--json").json["groups"][1]["verdict"] == "not comparable"
