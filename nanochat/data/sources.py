@@ -48,7 +48,8 @@ class Source:
 
     def must_avoid(self, trained: Sequence[str]) -> list[str]:
         """Of the texts that ancestors have trained on. Between named sets, upstream's split stands."""
-        return [name for name in trained if not (self.rule == PUBLISHED and name.endswith(PUBLISHED))]
+        apart = {PUBLISHED: PUBLISHED, BY_CONTENT: self.trained}.get(self.rule)  # the latter is its own training text
+        return [name for name in trained if not (apart and name.endswith(apart))]
 
     def by_position(self) -> "Source":
         """As the runs that were split by position have it. They trained on files of any name."""
