@@ -35,7 +35,7 @@ def expected(request):
 
 
 def cached_files(home):
-    return {path: path.stat().st_mtime_ns for name in CACHES for path in (home / name).rglob("*") if path.is_file()}
+    return {path: path.stat().st_mtime_ns for name in CACHES for path in (home / name).rglob("[!.]*") if path.is_file()}
 
 
 def test_it_opens_in_every_view(cli, expected, tracking):
