@@ -28,8 +28,9 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
         terminal.say(source.description)
         store = writable_store(execution)
         cache = Cache(store)
-        tokenizer = find_origin(execution).tokenizer if execution.from_ else None
-        result = prepare(source, experiment, plan, terminal.progress, cache, tokenizer).describe()
+        origin = find_origin(execution) if execution.from_ else None
+        tokenizer, seen = (origin.tokenizer, origin.trained) if origin else (None, [])
+        result = prepare(source, experiment, plan, terminal.progress, cache, tokenizer, seen).describe()
         if store.remote:
             terminal.say(f"Sharing the tokenizer and rows through {store.uri}.")
             cache.share()

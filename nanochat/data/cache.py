@@ -24,6 +24,7 @@ class Cache:
         """An attempt's processes give the same `attempt`, and so trust each other's checks, but no earlier one."""
         self.attempt = attempt
         self.local, self.shared = LocalStore(home()), store if store and store.remote else None
+        self.store = store or self.local
         self._used: dict[str, float] = {}  # with the seconds that making each took here
         self._damaged_in_shared: set[str] = set()
 

@@ -17,6 +17,8 @@ class Parent(TypedDict):
     checkpoint: str  # its URI
     recipe: str  # a fingerprint of how it was made, all but the seed
     texts: list[str]  # the `source` of it and of each ancestor
+    trained: NotRequired[list[str]]  # where the store has the keys of the text that it and its ancestors trained on
+    fresh_moments: NotRequired[bool]  # it had no optimizer's state to hand on
     cost_usd: float | None  # up to that step, with its ancestors
     wall_s: float | None
     other_code: NotRequired[bool]  # --mix-code put its weights through other mathematics than made them

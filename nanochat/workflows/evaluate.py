@@ -5,6 +5,7 @@ from typing import Any
 
 from nanochat.config import Execution, Experiment, Scoring, comma_list, read_fields
 from nanochat.data.cache import Cache
+from nanochat.data.holdout import BY_POSITION, split_rule
 from nanochat.data.prepare import prepare_validation
 from nanochat.data.readers import Reading
 from nanochat.data.readers.columns import TextColumn
@@ -133,15 +134,19 @@ def _validation_rows(request: Scoring, loaded: LoadedModel, execution: Execution
     text = replace(text, encoding=request.encoding or (None if request.val_data else trained.encoding))
     if named:
         text = replace(text, data=request.data or trained.data, val_data=request.val_data)
+    parent = loaded.meta["record"].get("parent") if "record" in loaded.meta else None
+    seen = parent.get("trained", []) if parent and not request.val_data else []
     if text.val_data:
         split = find_validation(
             text.val_data, Reading(TextColumn(text.text_column), text.encoding), bucket_opener(execution)
         )[1]
     else:
         tokens = Plan(**loaded.meta["plan"]).tokens if loaded.meta else 0
-        split = find_source(text, tokens, bucket_opener(execution)).validation
-    cache = Cache(store)
-    rows = prepare_validation(split, loaded.tokenizer, context, count, terminal.progress, cache)
+        source = find_source(text, tokens, bucket_opener(execution))
+        rule = split_rule(loaded.meta.get("experiment", {}), loaded.meta.get("data", {}))
+        split = (source.by_position() if rule == BY_POSITION else source).validation
+        seen = source.must_avoid(seen)
+    rows = prepare_validation(split, loaded.tokenizer, context, count, terminal.progress, Cache(store), seen)
     trained_on = loaded.meta.get("data", {}).get("val_rows_sha256")
     if not (named or request.eval_tokens) and trained_on not in (None, rows.sha256):
         flag = "--val-data" if text.val_data else "--data"

@@ -56,6 +56,8 @@ def _work(job: Job, context: RankContext, store: Store, leader: Leader | None, t
     ranks, stop = context.ranks, context.stop
     sharing = Sharing(context, leader.worth_sharing if leader else None)
     job = replace(job, core_tasks=ranks.from_leader(job.core_tasks))
+    if ranks.from_leader(job.by_position) and not job.by_position:  # only the leader has read the journal
+        job = job.split_by_position()
 
     # The data, with the kernel trials and compilation going on meanwhile.
     context.record("phase", name="data")

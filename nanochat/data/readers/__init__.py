@@ -1,6 +1,6 @@
 """From a file as people save it to its records or documents. Whatever is wrong with a file becomes a UserError."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
@@ -51,10 +51,12 @@ def read_records(path: Path, name: str, reading: Reading, notes: Notes, kind: st
             yield from group
 
 
-def read_documents(path: Path, name: str, reading: Reading, notes: Notes) -> Iterator[Text]:
+def read_documents(
+    path: Path, name: str, reading: Reading, notes: Notes, watch: Callable[[Records], Records] = iter
+) -> Iterator[Text]:
     """Use up each document before taking the next."""
     if format_of(name) == TEXT:
         with open_text(path, name, notes, reading.encoding) as file:
             yield file.chunks()
     else:
-        yield from TextColumn(reading.column.given).texts(read_records(path, name, reading, notes), name)
+        yield from TextColumn(reading.column.given).texts(watch(read_records(path, name, reading, notes)), name)
