@@ -21,6 +21,7 @@ from nanochat.train.state import Tensors
 
 KEEP = 2
 RESUME_PATIENCE_S, HURRIED_PATIENCE_S = 120, 10
+KEPT_PATIENCE_S = LONGEST_RETRY_PAUSE_S = 60
 RESERVE_FROM_BYTES = 2**29  # a larger state keeps the memory for its copy, since faulting it in would hold up the loop
 UNSAVED_INTERVALS, LEAST_UNSAVED_MINUTES, USUAL_UNSAVED_MINUTES = 3, 1, 15
 
@@ -52,7 +53,7 @@ class CheckpointStore:
         self._spare = attempt.spare
         self._damaged: set[Checkpoint] = set()
         self._taken_step, self._taken_at = attempt.history().first_step, time.monotonic()
-        self._failing, self._saved_at = False, self._taken_at
+        self._failures: list[float] = []  # when each save failed, since the last that did not
         self.saved_step = self._taken_step  # the first step needs no saving, as the seed or the parent gives it
         self._kept_every = attempt.history().kept_every()
 
@@ -129,6 +130,8 @@ class CheckpointStore:
         if (every != NEVER and step % every == 0) or self._is_kept(step):
             return True
         by_clock = minutes != NEVER and time.monotonic() - self._taken_at >= 60 * minutes
+        if failures := self._failures:  # tried again at once, and then after pauses that double
+            by_clock |= time.monotonic() - failures[-1] >= min(failures[-1] - failures[0], LONGEST_RETRY_PAUSE_S)
         # Unlike --save-every, these can wait for a slow store rather than hold up the loop.
         return self._writing is None and (by_clock or self._attempt.stop.save_wanted.is_set())
 
@@ -140,8 +143,9 @@ class CheckpointStore:
         if limit == AUTO:
             limit = max(UNSAVED_INTERVALS * between, LEAST_UNSAVED_MINUTES) if between > 0 else USUAL_UNSAVED_MINUTES
         # With few saves, the journal is the first to find the store away.
-        since = self._saved_at if self._failing else self._attempt.store_away_since
-        if since and time.monotonic() - since > 60 * limit:
+        away_s = time.monotonic() - since if (since := self._attempt.store_away_since) else 0
+        failing_s = failures[-1] - failures[0] if (failures := self._failures) else 0
+        if max(away_s, failing_s) > 60 * limit:
             self._attempt.stop.in_a_hurry = True
             self._attempt.stop.request(f"no save has reached the store for {limit:g} minutes (--max-unsaved-minutes)")
 
@@ -152,6 +156,7 @@ class CheckpointStore:
         for file, named in tensors.items():
             snapshots[file].take(named)
         self._taken_step, self._taken_at = step, time.monotonic()
+        patience_s = max(patience_s, KEPT_PATIENCE_S * self._is_kept(step))  # no later save can stand in for it
         self._writing = self._writer.submit(self._write, snapshots, step, patience_s, self._overtaken)
 
     def wait(self, must_succeed: bool = False) -> None:
@@ -160,10 +165,10 @@ class CheckpointStore:
             if writing:
                 writing.result()
         except OSError as error:
-            self._failing = True
+            self._failures.append(time.monotonic())
             message = f"Step {self._taken_step} was not saved to {self._attempt.run.store.uri}: {error}"
             if not must_succeed:
-                log.warning("%s", message)
+                log.warning("%s. The save is tried again.", message)
             elif isinstance(error, StoreUnavailable):
                 raise StoreUnavailable(message) from error
             else:
@@ -220,7 +225,7 @@ class CheckpointStore:
 
         weights_sha256 = retry(write, patience_s, give_up)
         check()
-        self.saved_step, self._failing, self._saved_at = step, False, self._taken_at
+        self.saved_step, self._failures = step, []
         attempt.journal.append(
             "checkpoint",
             step=step,
@@ -236,7 +241,7 @@ class CheckpointStore:
             log.warning("Older checkpoints were not removed: %s", error)
 
     def _make_room(self, target: Checkpoint, size: int) -> None:
-        if isinstance(target.store, LocalStore) and (self._failing or free_bytes(target.store.root) < size):
+        if isinstance(target.store, LocalStore) and (self._failures or free_bytes(target.store.root) < size):
             self._prune(target, 1)
             if (free := free_bytes(target.store.root)) < size:
                 raise OSError(f"a checkpoint needs {size / 1e6:,.0f} MB, and the disk has {free / 1e6:,.0f} MB free")

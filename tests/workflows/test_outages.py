@@ -2,6 +2,8 @@
 
 import errno
 import time
+from concurrent.futures import wait
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +11,7 @@ from helpers import after_each_step, sigterm_after
 from nanochat.store import clock
 from nanochat.store.storage import LocalStore
 from nanochat.train import checkpoint_store
+from nanochat.train.checkpointer import Checkpointer
 
 
 @pytest.fixture(autouse=True)
@@ -86,3 +89,25 @@ def test_a_failed_save_leaves_no_partial_folder(cli, home, monkeypatch):
     result = cli.train(save_every=2)
     assert result.code == 1 and "No space left" in result.err
     assert [path.name[-1] for path in (home / "runs/tiny/checkpoints").iterdir()] == ["2"]
+
+
+def test_one_failed_save_is_tried_again_however_long_ago_the_last_one_was(cli, monkeypatch):
+    write, failed, ahead = LocalStore.write, [], [0]
+
+    def fail_once(store, key, data, *check):
+        if "optimizer" in key and not failed:
+            failed.append(key)
+            raise OSError(errno.EIO, "Input/output error")
+        write(store, key, data, *check)
+
+    def start_and_wait(checkpointer, *patience, start=Checkpointer.start):
+        start(checkpointer, *patience)
+        wait([checkpointer.store._writing])
+
+    monkeypatch.setattr(LocalStore, "write", fail_once)
+    monkeypatch.setattr(Checkpointer, "start", start_and_wait)
+    later = SimpleNamespace(monotonic=lambda: time.monotonic() + ahead[0], perf_counter=time.perf_counter)
+    monkeypatch.setattr(checkpoint_store, "time", later)
+    with after_each_step(lambda state: ahead.__setitem__(0, 600 * min(state.step, 5))):
+        assert cli.train(save_every=4, save_minutes=-1).code == 0
+    assert "step0000004" in failed[0] and [event["step"] for event in cli.history().events("checkpoint")] == [5, 6]
