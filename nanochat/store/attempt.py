@@ -15,7 +15,7 @@ from nanochat.errors import BudgetReached, Interrupted, RunFailed, Stopped, Stor
 from nanochat.store import clock
 from nanochat.store.history import AttemptLog, History
 from nanochat.store.journal import RECOVERED, Journal, storable
-from nanochat.store.provenance import code_version, this_process
+from nanochat.store.provenance import code_version, is_known_dead, this_process
 from nanochat.store.records import AttemptInfo, Event
 from nanochat.store.requests import STOP_COMMAND, asked_to_stop, this_job
 from nanochat.store.run import ATTEMPTS, Run
@@ -26,6 +26,7 @@ from nanochat.store.storage import retry
 
 HEARTBEAT_S = 3.0
 END_PATIENCE_S = 60
+BEATS_UNTIL_DEAD = 3
 MOST_TRACEBACK_CHARS = 20_000
 
 log = logging.getLogger(__name__)
@@ -182,6 +183,25 @@ class Attempt:
                     log.warning("The journal cannot reach the store, and is kept until it can: %s", error)
                 self.store_away_since = self.store_away_since or time.monotonic()
                 self._keep_spare_journal()
+
+
+def refuse_if_alive(run: Run, history: History) -> None:
+    """An attempt without an end is alive if its journal grows. Its times prove nothing, since clocks differ."""
+    deadline = time.monotonic() + BEATS_UNTIL_DEAD * HEARTBEAT_S
+    for seen in history.attempts[-1:]:
+        latest = seen
+        while not (latest.last("end") or is_known_dead(latest.info["process"])) and time.monotonic() < deadline:
+            if (latest.number, len(latest.events)) != (seen.number, len(seen.events)):
+                process = latest.info["process"]
+                busy = f"{run.name} is being trained by process {process['pid']} on {process['host']}"
+                if this_job() and latest.info.get("job") == this_job():  # its last VM is still going down
+                    raise Interrupted(busy)
+                raise UserError(
+                    f"{busy}, so it is left alone. `nanochat show {run.name} --follow` watches it, and "
+                    f"`nanochat stop {run.name}` makes it save and stop. For another run, give another --run-name."
+                )
+            time.sleep(HEARTBEAT_S / 6)
+            latest = ((run.read() or history).attempts or [seen])[-1]
 
 
 def attempt_info(started: float, execution: Execution, **more: Any) -> AttemptInfo:

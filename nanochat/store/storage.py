@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 import time
 import uuid
@@ -17,6 +18,7 @@ from nanochat.store import pulse
 
 T = TypeVar("T")
 Worth = Callable[[float, float], bool]  # whether to upload so many bytes, which take so many seconds to make again
+_TEMPORARY = re.compile(r"\..+\.[0-9a-f]{32}")  # as `atomic_path` names them
 
 
 class Store(Protocol):
@@ -112,8 +114,13 @@ class LocalStore:
             shutil.copyfile(self.root / key, temporary)
 
     def abandon_uploads(self, folder: str) -> None:
-        for temporary in (self.root / folder).glob(".*"):
-            temporary.unlink(missing_ok=True)
+        for path in (base := self.root / folder).glob("*"):
+            if path.name[0] != "." and path.is_dir() and not path.is_symlink():
+                self.abandon_uploads(f"{folder}/{path.name}")
+            elif _TEMPORARY.fullmatch(path.name):
+                path.unlink(missing_ok=True)
+        with suppress(OSError):  # as in a bucket, an empty folder is no folder
+            base.rmdir()
 
     def sizes(self, folder: str) -> dict[str, int]:
         return {key: status.st_size for key, status in self._walk(folder)}
@@ -191,8 +198,11 @@ def free_bytes(folder: Path) -> int:
 
 
 @contextmanager
-def locked(path: Path, wait: bool = True) -> Iterator[bool]:
-    """Keep this machine's other processes off a file or folder. Without waiting, yields whether the lock was free."""
+def locked(path: Path, wait: bool = True, shared: bool = False) -> Iterator[bool]:
+    """Keep this machine's other processes off a file or folder. Without waiting, yields whether the lock was free.
+
+    Shared locks keep off only one that is not shared.
+    """
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
@@ -200,7 +210,7 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
 
     def take() -> bool:
         with suppress(BlockingIOError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
             return True
         return False
 

@@ -6,13 +6,14 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from nanochat.cloud.identity import is_ec2, known_cloud
 from nanochat.config import Execution, home, user_path
 from nanochat.errors import NoBucketYet, UserError
-from nanochat.store.storage import LocalStore, Store, retry
+from nanochat.store.storage import LocalStore, Store, locked, retry
 
 if TYPE_CHECKING:
     from nanochat.cloud.s3 import S3Store
@@ -49,6 +50,16 @@ def awaited_store(location: str | None) -> Store:
 
 def writable_store(execution: Execution) -> Store:
     return open_store(execution.store, for_writing=True, cloud=known_cloud(execution.cloud))
+
+
+@contextmanager
+def caches_in_use() -> Iterator[None]:
+    """Keeps `store --clear-caches` off this machine's caches."""
+    with ExitStack() as held:
+        with suppress(OSError):  # nothing is cached in a home that cannot be made
+            home().mkdir(parents=True, exist_ok=True)
+            held.enter_context(locked(home(), shared=True))
+        yield
 
 
 def _open(location: str, create: bool, cloud: str | None) -> Store:

@@ -215,8 +215,9 @@ def test_a_new_machine_compiles_nothing_again(cli, s3, home, wipe):
     assert cli.show()["weights_sha256"] == cli.show("second")["weights_sha256"]
 
 
-def test_an_old_machine_that_wakes_up_stops_and_harms_nothing(cli, s3):
+def test_an_old_machine_that_wakes_up_stops_and_harms_nothing(cli, s3, monkeypatch):
     old = cli.spawn_train(hold_at=2, save_every=1)
+    monkeypatch.setattr(attempt, "BEATS_UNTIL_DEAD", 0.3)
     old.send_signal(signal.SIGSTOP)
     finished = cli.train(save_every=4).json
     newer = {key: s3.client.head_object(Bucket=s3.bucket, Key=key)["ETag"] for key in s3.objects("attempt0002")}

@@ -30,9 +30,28 @@ def test_rm_shows_what_goes_and_asks(cli, s3, monkeypatch):
     assert [run["name"] for run in cli("runs", "--json", *store).json["runs"]] == ["other"] and not s3.objects("/lr-")
 
 
-def test_rm_refuses_a_live_run(cli):
-    cli.spawn_train(hold_at=2)
-    assert cli("rm", "tiny", "--yes").refused("nanochat stop tiny")
+def test_a_live_run_is_not_removed_started_again_or_robbed_of_its_caches(cli, home):
+    live = cli.spawn_train(hold_at=2, store="project")
+    assert cli("rm", "tiny", "--yes", "--store", "project").refused("nanochat stop tiny")
+    assert cli("store", "--clear-caches", "--yes").refused("using the caches") and list(home.glob("rows/*"))
+    assert cli.train(store="project").refused("is being trained", "nanochat stop tiny")
+    live.release()
+    assert live.exits_with(0) and len(list(Path("project/runs/tiny/attempts").iterdir())) == 1
+    assert cli("store", "--clear-caches", "--yes").code == 0 and not list(home.glob("rows/*"))
+
+
+def test_rm_deletes_only_what_we_wrote(cli, home):
+    cli.train(report=1)
+    folder = home / cli.show()["checkpoint"]
+    others = ["Dec29_tensorboard/events.out", "sacred/run.json", "my notes/a.txt", "tiny/notes.md", "tiny/.git/HEAD"]
+    own = {write(home / "runs" / name, "{}") for name in others} | {write(folder / "merged.safetensors", "mine")}
+    write(folder / f".model.safetensors.{'0' * 32}", "what a killed save has left")
+    assert cli("rm", "Dec29*", "--yes").refused("No run")
+    assert cli("rm", "*", "--only", "checkpoints", "--yes").code == 0 and all(map(Path.exists, own))
+    (home / "runs/tiny/run.json").write_text("damaged")
+    result = cli("rm", "*", "--yes", "--json")
+    assert result.json["removed"] == ["tiny"] and "notes.md" in result.err
+    assert {path for path in (home / "runs").rglob("*") if path.is_file()} == own
 
 
 def test_rm_refuses_a_job_between_vms_and_leaves_it_stopped(cli, monkeypatch):
@@ -55,6 +74,16 @@ def test_taking_checkpoints_from_a_run_that_has_none_leaves_no_mark(cli):
 def test_clearing_caches_spares_the_users_own_folders(cli):
     own = [write(Path("mine", kind, "books/a.txt"), "text") for kind in ("corpora", "downloads")]
     assert cli("store", "--store", "mine", "--clear-caches", "--yes").code == 0 and all(map(Path.exists, own))
+
+
+def test_clearing_caches_takes_only_our_own_downloads(cli, home):
+    key = "0" * 24
+    ours = ["climbmix/shard_00001.parquet", f"s3/{key}", f"eval-bundle-{key}.zip", f"builtin-{key}/shard_00000.parquet"]
+    mine = ["thesis.pdf", "climbmix/notes.txt", "books/shard_00001.parquet"]
+    for name in ours + mine:
+        write(home / "downloads" / name, "text")
+    assert cli("store", "--clear-caches", "--yes", "--json").json["bytes"] == {"downloads": 4 * len(ours)}
+    assert [name for name in ours + mine if (home / "downloads" / name).exists()] == mine
 
 
 def test_a_run_keeps_its_model_without_its_optimizer_and_its_results_without_either(cli, home):
