@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from nanochat.data.readers import text_file
+from nanochat.data.readers.columns import is_null
 
 _LONGEST_PYTHON_CELL = 2**20  # its syntax tree takes a hundred times as much
 _NESTED = re.compile(r"\s*\[\s*[\[{]")
@@ -15,6 +16,24 @@ _ITEM_END = re.compile(r"""('(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?|\})(\s+(
 def as_text(value: Any) -> str | None:
     """A number is what it would be in a CSV file."""
     return str(value) if type(value) in (str, int, float) else None
+
+
+def as_lines(value: Any) -> str:
+    """A list with an item on each line, and an object with a name before each."""
+    if isinstance(value, dict):
+        return "\n".join(f"{name.strip()}: {as_lines(member)}" for name, member in value.items() if has_value(member))
+    return "\n".join(map(as_lines, value)) if isinstance(value, list) else str(value)
+
+
+def has_value(value: Any) -> bool:
+    return not is_null(value) and value not in ("", [], {})
+
+
+def texts_in(value: Any, depth: int = 8) -> list[str]:
+    if isinstance(value, str) and (value := list_in(value) or value) and isinstance(value, str):
+        return [value]
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+    return [text for member in members if depth for text in texts_in(member, depth - 1)]
 
 
 def as_text_or_list(value: Any) -> Any:

@@ -27,18 +27,18 @@ def checked(messages: Any) -> list[Message]:
     """
     if not isinstance(messages, list) or not messages or not all(isinstance(each, dict) for each in messages):
         raise ValueError("the messages must be a list of objects with role and content")
-    turns: list[list[Part]] = []
+    turns: list[list[list[Part]]] = []  # the parts of each message of each turn
     for number, message in enumerate(messages, 1):
         parts, is_reply = _parts(message, number), message["role"] == "assistant"
         if is_reply == len(turns) % 2:
-            turns.append(parts)
+            turns.append([parts])
         elif turns:
-            _join(turns[-1], parts)
+            turns[-1].append(parts)
         else:
             raise ValueError("the assistant speaks first, but the user or a system message must")
     if all(message["role"] == "system" for message in messages):
         raise ValueError("a system message must be followed by a user's")
-    return [_message(("user", "assistant")[index % 2], parts) for index, parts in enumerate(turns)]
+    return [_message(("user", "assistant")[index % 2], _joined(each)) for index, each in enumerate(turns)]
 
 
 def _parts(message: Message, number: int) -> list[Part]:
@@ -61,13 +61,20 @@ def _text(text: Any, weight: int | None = None) -> Part:
     return {"type": "text", "text": text, "weight": weight}
 
 
-def _join(parts: list[Part], more: list[Part]) -> None:
-    if parts[-1]["type"] != "text":
-        parts.append(_text("", parts[-1]["weight"]))
-    parts[-1]["text"] += "\n\n"
-    if (more[0]["type"], more[0]["weight"]) == ("text", parts[-1]["weight"]):  # parts are tokenized apart
-        parts[-1]["text"] += more.pop(0)["text"]
-    parts += more
+def _joined(messages: list[list[Part]]) -> list[Part]:
+    if len(messages) == 1:
+        return messages[0]
+    parts, texts = messages[0], [[part["text"]] for part in messages[0]]  # as lists, so that each is copied once
+    for more in messages[1:]:
+        if parts[-1]["type"] != "text":
+            parts.append(_text("", parts[-1]["weight"]))
+            texts.append([])
+        texts[-1].append("\n\n")
+        if (more[0]["type"], more[0]["weight"]) == ("text", parts[-1]["weight"]):  # parts are tokenized apart
+            texts[-1].append(more.pop(0)["text"])
+        parts += more
+        texts += ([part["text"]] for part in more)
+    return [part | {"text": "".join(text)} for part, text in zip(parts, texts, strict=True)]
 
 
 def _message(role: str, parts: list[Part]) -> Message:
@@ -78,13 +85,13 @@ def _message(role: str, parts: list[Part]) -> Message:
     return {"role": role, "content": parts[0]["text"]} | ({"weight": 0} if parts[0]["weight"] == 0 else {})
 
 
-def render(tokenizer: Tokenizer, messages: list[Message]) -> tuple[list[int], list[bool]]:
-    """The ids, and for each whether it is a target in training."""
+def render(tokenizer: Tokenizer, messages: list[Message], most: int = 2**40) -> tuple[list[int], list[bool]]:
+    """The ids, and for each whether it is a target in training. Past `most` of them, text is left out."""
     ids, trained = [tokenizer.bos], [False]
 
     def add(before: tuple[str, ...], text: str, after: tuple[str, ...], is_target: bool) -> None:
         special = tokenizer.special.__getitem__
-        new = [*map(special, before), *(tokenizer.encode(text) if text else ()), *map(special, after)]
+        new = [*map(special, before), *_opening(tokenizer, text, most + 1 - len(ids)), *map(special, after)]
         ids.extend(new)
         trained.extend([is_target] * len(new))
 
@@ -99,6 +106,17 @@ def render(tokenizer: Tokenizer, messages: list[Message]) -> tuple[list[int], li
             add(before, part["text"], after, is_target and part["weight"] == 1)
         add((), "", ("<|assistant_end|>",), part["weight"] == 1)
     return ids, trained
+
+
+def _opening(tokenizer: Tokenizer, text: str, count: int) -> list[int]:
+    """Its first tokens, from a stretch so much longer than they are that its end cannot alter them."""
+    if not text or count <= 0:
+        return []
+    enough = 2 * count + 256
+    chars = 16 * enough
+    while len(ids := tokenizer.encode(text[:chars])) < enough and chars < len(text):
+        chars *= 4
+    return ids[:count]
 
 
 def render_prompt(tokenizer: Tokenizer, messages: list[Message]) -> list[int]:

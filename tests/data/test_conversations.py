@@ -151,17 +151,15 @@ def test_shapes_of_public_sets(record, expected, kind):
         {"conversation": "[10:01] Ann: hi"},
         {"history": "[2021] It was founded."},
         {"history": ["founded", "sold"]},
-        {"choices": ["3", "4"]},
         {"options": {"A": 3, "B": 4}},
-        {"label": False},
-        {"weight": 0},
     ],
 )
 @pytest.mark.parametrize("kind", ["jsonl", "csv"])
-def test_what_lies_beside_an_exchange_is_named_and_changes_nothing(beside, kind):
-    notes, row = Notes(), {"instruction": "a", "output": "b", "id": 0, "flagged": False}
-    assert read(save([row | beside], kind, Path("a")), notes) == TURNS[:1]
-    assert [note.split("'")[1] for note in notes.messages()] == list(beside)
+def test_what_lies_beside_an_exchange_is_not_taken_for_a_part_of_it(beside, kind):
+    path = save([{"instruction": "a", "output": "b", "id": 0, "flagged": False} | beside], kind, Path("a"))
+    with pytest.raises(UserError, match=f"ignore={next(iter(beside))}$"):
+        read(path)
+    assert read(path, columns=f"ignore={next(iter(beside))}") == TURNS[:1]
 
 
 @pytest.mark.parametrize("name", ["loss", "train", "training"])
@@ -203,10 +201,10 @@ def test_a_folder_of_single_conversations_and_a_table_of_bytes():
 def test_each_field_with_prose_that_is_not_used_is_named():
     notes, turns = Notes(), exchange("a", "b")
     turns[1] |= {"reasoning": "let me think", "name": "bot"}
-    rows = [{"id": "a1", "messages": turns, "context": "Paris"}, PAIRS[0] | {"rejected": "not this"}] * 2
+    rows = [{"id": "a1", "messages": turns, "place": "New York"}, PAIRS[0] | {"rejected": "not this"}] * 2
     assert of_rows(*rows, {"prompt": "a", "completion": ""}, notes=notes)[:4] == [TURNS[0]] * 4
     *unused, empty = notes.messages()
-    assert [note.split("'")[1] for note in unused] == ["context", "reasoning of a turn", "rejected"]
+    assert [note.split("'")[1] for note in unused] == ["place", "reasoning of a turn", "rejected"]
     assert unused[2].endswith("a.jsonl, line 2, and 1 more.") and "empty" in empty
 
 
@@ -230,7 +228,7 @@ def test_all_rows_that_cannot_be_used_are_listed_at_once_and_can_be_skipped():
         "is 'tool'": json.dumps([*TURNS[0], {"role": "tool", "content": "x"}]),
         "turn 1 is not text": json.dumps(exchange([{"type": "image_url", "image_url": {}}], "b")),
         "must be 0 or 1": json.dumps([TURNS[0][0], TURNS[0][1] | {"weight": 0.5}]),
-        "nor a prompt with a response": '{"prompt": "a", "completion": null}',
+        "nor a prompt with a response": '{"prompt": "a"}',
         "not a list of turns": '{"messages": "Hello there"}',
         "must be a turn": json.dumps(PAIRS),
         "among 'instruction'": '{"instruction": null, "input": "a", "output": "b"}',
@@ -301,7 +299,7 @@ def test_rows_that_the_first_release_cached_from_a_misreading_are_not_used(monke
     with pytest.MonkeyPatch.context() as patch:  # as that release did: no weights, and its own entry
         patch.setattr(Cache, "names", lambda *_: {"train"})
         patch.setattr(OwnSource, "has_only_the_first_forms", lambda _: True)
-        patch.setattr(chat_rows, "render", lambda tokenizer, _: render(tokenizer, TURNS[0]))
+        patch.setattr(chat_rows, "render", lambda tokenizer, *_: render(tokenizer, TURNS[0]))
         misread = prepared(CASES / "weight0.jsonl")
     assert prepared(CASES / "weight0.jsonl").train.sha256 != misread.train.sha256
 

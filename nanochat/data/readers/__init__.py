@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 from nanochat.data.readers.columns import Columns, Records, TextColumn
 from nanochat.data.readers.delimited import read_csv
 from nanochat.data.readers.json_values import read_json
+from nanochat.data.readers.markers import documents_in, documents_in_chunks
 from nanochat.data.readers.tables import read_table
 from nanochat.data.readers.text_file import Notes, open_text
 
@@ -34,6 +35,7 @@ class Reading:
 
     column: Columns = field(default_factory=TextColumn)
     encoding: str | None = None
+    literal: bool = False  # for a stored run whose rows have markers and rejected records in them
 
 
 def format_of(name: str) -> str | None:
@@ -55,6 +57,13 @@ def read_documents(path: Path, name: str, reading: Reading, notes: Notes) -> Ite
     """Use up each document before taking the next."""
     if format_of(name) == TEXT:
         with open_text(path, name, notes, reading.encoding) as file:
-            yield file.chunks()
+            yield from [file.chunks()] if reading.literal else documents_in_chunks(file.chunks())
     else:
-        yield from TextColumn(reading.column.given).texts(read_records(path, name, reading, notes), name)
+        yield from documents_of(read_records(path, name, reading, notes), name, reading, notes)
+
+
+def documents_of(records: Records, name: str, reading: Reading, notes: Notes) -> Iterator[str]:
+    column = TextColumn(reading.column.given)
+    if reading.literal:
+        return column.texts(records, name)
+    return (each for text in column.texts(column.accepted(records, name, notes), name) for each in documents_in(text))

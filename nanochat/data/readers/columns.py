@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 
+from nanochat.data.readers.text_file import Notes
 from nanochat.errors import UserError
 
 Records = Iterator[tuple[str, Any]]  # each with its place in the file, such as "line 3"
@@ -17,6 +18,13 @@ LABEL_CHARS = 16  # a table with no longer text holds labels
 _MOST_SHOWN = 12
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", bytes: "bytes that are not UTF-8"}
 _STRINGS = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "null")
+_NO, _ZERO = ("false", "no"), ("0", "0.0")
+# The values that reject a record, by the name of their field. A `label` of 0 is a class, in a table of texts.
+_REJECTING = {
+    "label": (*_NO, "rejected"),
+    **dict.fromkeys(["weight", "train", "training", "keep", "include", "accepted", "approved"], _NO + _ZERO),
+    **dict.fromkeys(["rejected", "exclude", "skip"], ("true", "yes")),
+}
 
 
 class Unreadable(NamedTuple):
@@ -111,7 +119,7 @@ class TextColumn(Columns):
                 f"{name}: {field.name!r} holds {field.type}, and must be a column of strings. "
                 "Convert it, or name another with --text-column."
             )
-        return [field.name]
+        return list(dict.fromkeys([field.name, *filter(_rejecting_values, schema.names)]))
 
     def texts(self, records: Records, name: str) -> Iterator[str]:
         lacking, found = None, False
@@ -134,6 +142,14 @@ class TextColumn(Columns):
         if lacking and not found:
             raise lacking
 
+    def accepted(self, records: Records, name: str, notes: Notes) -> Records:
+        for place, record in records:
+            marks = rejections(record) if isinstance(record, dict) else []
+            if marks := [mark for mark in marks if not self.is_among([mark])]:
+                notes.add(left_out_by(marks[0]), f"{name}, {place}")
+            else:
+                yield place, record
+
     def _text_in(self, record: Any) -> str | None:
         """None if the record has no place for it."""
         if record is None:
@@ -152,6 +168,21 @@ class TextColumn(Columns):
             except UnicodeEncodeError as error:
                 raise ValueError(f"the text holds half a character, {record[error.start]!a}") from error
         return record
+
+
+@lru_cache(1024)
+def _rejecting_values(name: str) -> tuple[str, ...]:
+    return _REJECTING.get(plain(name), ())
+
+
+def rejections(fields: dict[str, Any]) -> list[str]:
+    """The names of those that say that their record is not to be trained on."""
+    marks = filter(_rejecting_values, fields)
+    return [name for name in marks if str(fields[name]).strip().lower() in _rejecting_values(name)]
+
+
+def left_out_by(name: str) -> str:
+    return f"Left out, since the field {name!r} rejects it"
 
 
 def as_record(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
