@@ -154,8 +154,9 @@ class Form(Columns):
         record = {name: value for name, value in record.items() if plain(name) not in self.ignored}
         for part, members in self.members.items():
             if part in _OF_A_RECORD and len(members) > 1:
-                keys = [key for member in members for key in record if plain(key) == plain(member)]
-                record |= {self.mapped[part]: as_lines({key: record.pop(key) for key in keys})} if keys else {}
+                keys = {member: key for member in members for key in record if plain(key) == plain(member)}
+                if cells := {member: record.pop(key, None) for member, key in keys.items()}:
+                    record[self.mapped[part]] = as_lines(cells)
         return record
 
     def _rejection(self, left: dict[str, Any]) -> str | None:
