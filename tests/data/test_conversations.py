@@ -299,7 +299,7 @@ def test_rows_that_the_first_release_cached_from_a_misreading_are_not_used(monke
     with pytest.MonkeyPatch.context() as patch:  # as that release did: no weights, and its own entry
         patch.setattr(Cache, "names", lambda *_: {"train"})
         patch.setattr(OwnSource, "has_only_the_first_forms", lambda _: True)
-        patch.setattr(chat_rows, "render", lambda tokenizer, *_: render(tokenizer, TURNS[0]))
+        patch.setattr(chat_rows, "render", lambda tokenizer, _: render(tokenizer, TURNS[0]))
         misread = prepared(CASES / "weight0.jsonl")
     assert prepared(CASES / "weight0.jsonl").train.sha256 != misread.train.sha256
 
