@@ -149,8 +149,8 @@ class Form(Columns):
 
     def _gathered(self, record: Any) -> dict[str, Any]:
         """Without the columns to ignore, and with those that make one part together as one."""
-        if not isinstance(record, dict):
-            return {}
+        if not (isinstance(record, dict) and self.mapped):
+            return record if isinstance(record, dict) else {}
         record = {name: value for name, value in record.items() if plain(name) not in self.ignored}
         for part, members in self.members.items():
             if part in _OF_A_RECORD and len(members) > 1:

@@ -1,28 +1,20 @@
-"""Deletes from a store, after showing what goes and asking."""
+"""Deletes runs from a store, after showing what goes and asking."""
 
 import fnmatch
 import re
-from contextlib import ExitStack
 from typing import Any
 
 from nanochat import checkpoint
-from nanochat.config import home
-from nanochat.data.shards import NAMED_SETS
 from nanochat.errors import UserError
 from nanochat.results.figures import megabytes
-from nanochat.results.index import all_summaries
 from nanochat.results.summary import run_status
 from nanochat.store.requests import forget_run, is_to_be_relaunched, waiting_jobs
-from nanochat.store.run import MODELS, REMOVED, RUNS, DamagedRecord, Run, run_names
+from nanochat.store.run import REMOVED, DamagedRecord, Run, run_names
 from nanochat.store.spare import spare_store
-from nanochat.store.storage import LocalStore, Store, json_bytes, locked
+from nanochat.store.storage import Store, json_bytes
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.stores import UPLOADED_TEXT
-
-CACHES = ("tokenizers", "surveys", "corpora", "rows", "chat-rows", "compiled")
 
 # A store may share its folder or bucket with the user's own things, so only files with these names are deleted.
-_KEY = "[0-9a-f]{24}"
 _OF_A_CHECKPOINT = "|".join(map(re.escape, checkpoint.FILES))
 _ONLY_A_RUN_HAS = re.compile(
     r"(attempts|evaluations)/\d+/(attempt\.json|journal-\d+\.jsonl|rank\d+\.txt)"
@@ -31,10 +23,6 @@ _ONLY_A_RUN_HAS = re.compile(
 _OF_A_RUN = re.compile(
     rf"{_ONLY_A_RUN_HAS.pattern}|run\.json|{REMOVED}\w+\.json|prices/\d+\.json|source/[0-9a-f]+\.zip"
     r"|(report|speedrun)/(report\.md|(\d+-)?curves\.png)"
-)
-_DOWNLOADED = re.compile(
-    rf"({'|'.join(NAMED_SETS)}|builtin-{_KEY})/shard_\d+\.(parquet|partial/.+)|s3/{_KEY}(\.\d+)?"
-    rf"|eval-bundle-{_KEY}\.zip|mlflow-[0-9a-f]{{32}}/checkpoint/({_OF_A_CHECKPOINT})"
 )
 
 
@@ -47,7 +35,7 @@ def remove_runs(store: Store, patterns: list[str], only: str | None, yes: bool, 
     part = {None: "*", "checkpoints": "checkpoints/*", "optimizer": f"checkpoints/*/{checkpoint.OPTIMIZER}"}[only]
     sizes, rows = {}, []
     for run in runs:
-        files, status = _own_files(store, run.folder, _OF_A_RUN), _status_at_rest(run)
+        files, status = _own_files(run), _status_at_rest(run)
         sizes[run.name] = sum(files[name] for name in fnmatch.filter(files, part))
         lost = "its results and its cost" if not only else "its model" if only == "checkpoints" else "training it on"
         rows.append([run.name, status, megabytes(sizes[run.name]), lost + ", and resuming it" * (status != "finished")])
@@ -68,7 +56,7 @@ def remove_runs(store: Store, patterns: list[str], only: str | None, yes: bool, 
             continue
         store.abandon_uploads(run.folder)  # first, since nothing leads to them once the files have gone
         # In this order, a removal that is cut short leaves a run that lists, and checkpoints that are known for ours.
-        going = fnmatch.filter(_own_files(store, run.folder, _OF_A_RUN), part)
+        going = fnmatch.filter(_own_files(run), part)
         going.sort(key=lambda name: (name == "run.json", "checkpoints/" not in name, checkpoint.MANIFEST in name))
         for name in going:
             store.remove(f"{run.folder}/{name}")
@@ -81,40 +69,15 @@ def remove_runs(store: Store, patterns: list[str], only: str | None, yes: bool, 
     return {"removed": list(sizes), "only": only, "bytes": sum(sizes.values())}
 
 
-def show_store(store: Store, clear_caches: bool, yes: bool, terminal: Terminal) -> dict[str, Any]:
-    kept = [*(f"{RUNS}/{name}" for name in run_names(store)), MODELS, UPLOADED_TEXT] * (not clear_caches)
-    caches = {kind: [f"{kind}/{name}" for name in store.folders(kind) if re.fullmatch(_KEY, name)] for kind in CACHES}
-    downloads = _own_files(store, "downloads", _DOWNLOADED) if store.uri == str(home()) else {}
-    parts = {folder: [folder] for folder in kept} | caches
-    sizes = {name: sum(sum(store.sizes(each).values()) for each in folders) for name, folders in parts.items()}
-    sizes = {name: size for name, size in (sizes | {"downloads": sum(downloads.values())}).items() if size}
-    rows = [[name, megabytes(size), "a cache" * (name not in kept)] for name, size in sizes.items()]
-    terminal.table([store.uri, "size", ""], [*rows, ["total", megabytes(sum(sizes.values())), ""]])
-    if clear_caches and sizes:
-        terminal.confirm("Delete these caches?", yes)
-        if running := [each["name"] for each in all_summaries(store) if each["status"] == "running"]:
-            raise UserError(f"{running[0]} is running, and may be using the caches. Let it end, or stop it.")
-        with ExitStack() as held:
-            # Every command that works on this machine shares this lock, whichever store it writes to.
-            if isinstance(store, LocalStore) and not held.enter_context(locked(store.root, wait=False)):
-                raise UserError("Another nanochat command is using the caches. Let it end, or stop it.")
-            for folder in (folder for folders in caches.values() for folder in folders):
-                store.delete(folder)
-            for name in downloads:
-                store.remove(f"downloads/{name}")
-        terminal.say("The caches are cleared.")
-    return {"store": store.uri, "bytes": sizes, "total_bytes": sum(sizes.values()), "cleared": clear_caches}
-
-
-def _own_files(store: Store, folder: str, own: re.Pattern[str]) -> dict[str, int]:
-    return {name: size for name, size in store.sizes(folder).items() if own.fullmatch(name)}
+def _own_files(run: Run, own: re.Pattern[str] = _OF_A_RUN) -> dict[str, int]:
+    return {name: size for name, size in run.store.sizes(run.folder).items() if own.fullmatch(name)}
 
 
 def _is_a_run(store: Store, name: str) -> bool:
     """Other tools keep folders under `runs` too, and some of them write a run.json."""
     try:
         run = Run(store, name)
-        return bool(_own_files(store, run.folder, _ONLY_A_RUN_HAS) or run.read())
+        return bool(_own_files(run, _ONLY_A_RUN_HAS) or run.read())
     except UserError:
         return False
 

@@ -30,8 +30,11 @@ def test_rm_shows_what_goes_and_asks(cli, s3, monkeypatch):
     assert [run["name"] for run in cli("runs", "--json", *store).json["runs"]] == ["other"] and not s3.objects("/lr-")
 
 
-def test_a_live_run_is_not_removed_started_again_or_robbed_of_its_caches(cli, home):
+def test_a_live_run_is_not_removed_started_again_or_robbed_of_its_caches(cli, home, monkeypatch):
+    monkeypatch.setenv("NANOCHAT_JOB", "job")
     live = cli.spawn_train(hold_at=2, store="project")
+    assert cli.train(store="project").code == 75  # the same job, on its next VM
+    monkeypatch.delenv("NANOCHAT_JOB")
     assert cli("rm", "tiny", "--yes", "--store", "project").refused("nanochat stop tiny")
     assert cli("store", "--clear-caches", "--yes").refused("using the caches") and list(home.glob("rows/*"))
     assert cli.train(store="project").refused("is being trained", "nanochat stop tiny")
