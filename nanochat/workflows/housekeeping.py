@@ -1,6 +1,7 @@
-"""Deletes from a store, after showing what goes and asking."""
+"""Deletes runs from a store, after showing what goes and asking."""
 
 import fnmatch
+import re
 from typing import Any
 
 from nanochat import checkpoint
@@ -13,17 +14,28 @@ from nanochat.store.spare import spare_store
 from nanochat.store.storage import Store, json_bytes
 from nanochat.tracking.terminal import Terminal
 
+# A store may share its folder or bucket with the user's own things, so only files with these names are deleted.
+_OF_A_CHECKPOINT = "|".join(map(re.escape, checkpoint.FILES))
+_ONLY_A_RUN_HAS = re.compile(
+    r"(attempts|evaluations)/\d+/(attempt\.json|journal-\d+\.jsonl|rank\d+\.txt)"
+    rf"|checkpoints/attempt\d+-step\d+/({_OF_A_CHECKPOINT})"
+)
+_OF_A_RUN = re.compile(
+    rf"{_ONLY_A_RUN_HAS.pattern}|run\.json|{REMOVED}\w+\.json|prices/\d+\.json|source/[0-9a-f]+\.zip"
+    r"|(report|speedrun)/(report\.md|(\d+-)?curves\.png)"
+)
+
 
 def remove_runs(store: Store, patterns: list[str], only: str | None, yes: bool, terminal: Terminal) -> dict[str, Any]:
     """`only` is checkpoints or optimizer."""
-    names = run_names(store)
-    if unmatched := [pattern for pattern in patterns if not fnmatch.filter(names, pattern)]:
+    names = [name for name in run_names(store) if any(fnmatch.fnmatchcase(name, each) for each in patterns)]
+    runs = [Run(store, name) for name in names if _is_a_run(store, name)]
+    if unmatched := [each for each in patterns if not any(fnmatch.fnmatchcase(run.name, each) for run in runs)]:
         raise UserError(f"No run in {store.uri} matches {unmatched[0]!r}. `nanochat runs` lists them.")
-    runs = [Run(store, name) for name in names if any(fnmatch.fnmatchcase(name, each) for each in patterns)]
     part = {None: "*", "checkpoints": "checkpoints/*", "optimizer": f"checkpoints/*/{checkpoint.OPTIMIZER}"}[only]
     sizes, rows = {}, []
     for run in runs:
-        files, status = store.sizes(run.folder), _status_at_rest(run)
+        files, status = _own_files(run), _status_at_rest(run)
         sizes[run.name] = sum(files[name] for name in fnmatch.filter(files, part))
         lost = "its results and its cost" if not only else "its model" if only == "checkpoints" else "training it on"
         rows.append([run.name, status, megabytes(sizes[run.name]), lost + ", and resuming it" * (status != "finished")])
@@ -32,22 +44,42 @@ def remove_runs(store: Store, patterns: list[str], only: str | None, yes: bool, 
 
     for run in runs:
         _status_at_rest(run)  # the question may have waited for long
-        if not only:
-            store.delete(f"{run.folder}/checkpoints")  # first, so that a removal cut short leaves a run that lists
-            store.delete(run.folder)
-            forget_run(run)
+        if only:
+            history = run.history()
+            spare_store(history.record["id"]).delete("")
+            if history.saved() and history.removed != "checkpoints":
+                store.write(f"{run.folder}/{REMOVED}{only}.json", json_bytes({}))
+        if only == "optimizer":
+            for each, committed in checkpoint.list_checkpoints(store, run.folder).items():
+                if committed:
+                    each.drop(checkpoint.OPTIMIZER)
             continue
-        history = run.history()
-        spare_store(history.record["id"]).delete("")
-        if history.saved() and history.removed != "checkpoints":
-            store.write(f"{run.folder}/{REMOVED}{only}.json", json_bytes({}))
-        for each, committed in checkpoint.list_checkpoints(store, run.folder).items():
-            if only == "optimizer" and committed:
-                each.drop(checkpoint.OPTIMIZER)
-            elif only == "checkpoints":
-                each.delete()
+        store.abandon_uploads(run.folder)  # first, since nothing leads to them once the files have gone
+        # In this order, a removal that is cut short leaves a run that lists, and checkpoints that are known for ours.
+        going = fnmatch.filter(_own_files(run), part)
+        going.sort(key=lambda name: (name == "run.json", "checkpoints/" not in name, checkpoint.MANIFEST in name))
+        for name in going:
+            store.remove(f"{run.folder}/{name}")
+        store.abandon_uploads(run.folder)  # the folders that are now empty
+        if not only:
+            forget_run(run)
+            if others := sorted(store.sizes(run.folder)):
+                terminal.say(f"{store.uri}/{run.folder} keeps what is not nanochat's: {', '.join(others[:5])}")
     terminal.say(f"Freed {megabytes(sum(sizes.values()))}. MLflow keeps its rows.")
     return {"removed": list(sizes), "only": only, "bytes": sum(sizes.values())}
+
+
+def _own_files(run: Run, own: re.Pattern[str] = _OF_A_RUN) -> dict[str, int]:
+    return {name: size for name, size in run.store.sizes(run.folder).items() if own.fullmatch(name)}
+
+
+def _is_a_run(store: Store, name: str) -> bool:
+    """Other tools keep folders under `runs` too, and some of them write a run.json."""
+    try:
+        run = Run(store, name)
+        return bool(_own_files(run, _ONLY_A_RUN_HAS) or run.read())
+    except UserError:
+        return False
 
 
 def _status_at_rest(run: Run) -> str:
