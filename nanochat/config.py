@@ -278,7 +278,9 @@ class Finetuning:
     data: str = setting(
         "mixture", "a file, folder, glob, s3://BUCKET/PREFIX or hf:ID; or the mixture of SmolTalk, MMLU and GSM8K"
     )
-    columns: str | None = setting(None, "your own names for the parts of a record, as in prompt=query,response=reply")
+    columns: str | None = setting(
+        None, "your own names for the parts of a record, as in prompt=query,context=A+B,ignore=hint"
+    )
     skip_bad_rows: bool = setting(False, "list the rows that cannot be used and go on, rather than refuse")
     encoding: str | None = text_encoding()
     chat_sets: str | None = setting(None, "a folder with copies of the public chat sets, in place of the hub")

@@ -41,6 +41,9 @@ from nanochat.store.source import own_source
 from nanochat.store.stop import Stop
 from nanochat.tracking.terminal import Terminal
 from nanochat.workflows import stored_code
+from nanochat.workflows.stores import caches_in_use
+
+NEED_NO_CACHES = ("store", "show", "sync", "ui", "chat", "serve")  # and may run for days
 
 # Each names a module here with `add_arguments` and `run`, which imports torch only once it runs.
 GROUPS = {
@@ -92,7 +95,8 @@ def main(argv: list[str] | None = None, start: Callable[..., int] = subprocess.c
             command, environment = stored_code.command_for(maker, without(argv, "--stored-code", "--mix-code"))
             return start(command, env=environment)
         try:
-            with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+            caches = contextlib.nullcontext() if arguments.command in NEED_NO_CACHES else caches_in_use()
+            with caches, contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
                 code, result = 0, arguments.run(arguments, terminal)
         except Exit as ending:
             code, result = ending.code, ending.result

@@ -190,7 +190,7 @@ class _Spool:
         ids, trained, lengths, tally = array("I"), bytearray(), [], Counter(read=len(group))
         marks = []
         for messages, side in group:
-            own, is_target = render(tokenizer, messages) if messages else ([], [])
+            own, is_target = render(tokenizer, messages, self._row_length) if messages else ([], [])
             if not any(kept := is_target[: self._row_length]):
                 tally["long prompt" if any(is_target) else "no reply" if messages else "malformed"] += 1
                 continue

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
 from nanochat.config import Finetuning, user_path
 from nanochat.data import chat_sets, streamed
-from nanochat.data.chat_forms import Form, plain
+from nanochat.data.chat_forms import Form, Unclear, plain
 from nanochat.data.files import File, OpenBucket, list_files, local_file, unchanged
 from nanochat.data.holdout import VALIDATION
 from nanochat.data.marks import by_name, side_of
@@ -58,7 +58,7 @@ class OwnSource(ChatSource):
     unmarked: Callable[[], ChatSource] | None = None  # with files of any name
 
     def by_position(self) -> ChatSource:
-        return self.unmarked() if self.unmarked else self
+        return self.unmarked().by_position() if self.unmarked else replace(self, form=replace(self.form, literal=True))
 
     def conversations(self, notes: Notes) -> Conversations:
         return ((where, messages) for where, messages, _ in self.with_sides(notes))
@@ -66,7 +66,7 @@ class OwnSource(ChatSource):
     def with_sides(self, notes: Notes) -> Iterator[tuple[str, list[Message] | None, int]]:
         """Once all have been read, raises if some cannot be used and are not to be skipped."""
         bad, count, usable = defaultdict[tuple[str, str], list[str]](list), 0, False
-        unseen = {plain(name): name for name in self.form.mapped.values() if plain(name) in self.form.known}
+        unseen = dict(self.form.required)
 
         for name, records in self.files(notes):
             place = None
@@ -76,21 +76,23 @@ class OwnSource(ChatSource):
                     unseen.pop(plain(key), None)
                 try:
                     messages, usable = self.form.conversation(record, partial(notes.add, where=where)), True
+                except Unclear as error:
+                    raise UserError(f"{where}: {error}") from error
                 except ValueError as error:
                     messages, count = None, count + 1
                     if count <= MOST_LISTED:
                         bad[name, str(error)].append(place)
                 if count > MOST_LISTED and not (usable or self.settings.skip_bad_rows):
                     raise UserError(f"None of the first {MOST_LISTED} rows can be used.\n{_listing(bad, 3)}")
-                if any(turn["content"] == "" for turn in messages or ()):
-                    notes.add("A turn is empty, and is used as it is", where)
+                if any(turn["content"] == "" for turn in (messages or [])[::2]):
+                    notes.add("A user's turn is empty, and is used as it is", where)
                 yield where, messages, VALIDATION if name in self.validation else side_of(record)
             if place is None:
                 notes.add("No conversations", name)
 
         if count and not usable:
             raise UserError(f"None of the {count:,} rows can be used.\n{_listing(bad, 3)}")
-        if unseen:
+        if unseen and usable:
             raise UserError(f"--columns names {listed([*unseen.values()])}, which no row has. Check the spelling.")
         listing = _listing(bad, MOST_LISTED) + f"\n  The first {MOST_LISTED} are listed." * (count > MOST_LISTED)
         if count and not self.settings.skip_bad_rows:

@@ -75,7 +75,7 @@ class _Found:
 class Corpus:
     name: str
     content: str  # a fingerprint of the files
-    read: Callable[[Notes], Documents]
+    read: Callable[[Notes, bool], Documents]  # literally, if it is split by position
     size: int  # in bytes, roughly
     most_chars: int | None
     holds_out: bool
@@ -186,7 +186,7 @@ class Corpus:
 
     def _passages(self, found: _Found, tally: Counter[str], notes: Notes) -> Passages:
         chars = 0
-        with closing(self.read(notes)) as documents:
+        with closing(self.read(notes, self.by_position)) as documents:
             for said, document in documents:
                 passage = None
                 for index, passage in enumerate(passages(document)):

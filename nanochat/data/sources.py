@@ -13,7 +13,7 @@ from nanochat.data.corpus import TRAIN, VALIDATION, Corpus, CorpusSplit, Documen
 from nanochat.data.files import File, OpenBucket, is_shard, list_files, unchanged
 from nanochat.data.holdout import BY_CONTENT, BY_POSITION, PUBLISHED, is_published
 from nanochat.data.marks import Latest, TextAndSplit, by_name, names_of
-from nanochat.data.readers import Reading, format_of, read_documents
+from nanochat.data.readers import Reading, documents_of, format_of, read_documents
 from nanochat.data.readers.columns import TextColumn
 from nanochat.data.readers.text_file import Notes
 from nanochat.data.shards import NAMED_SETS, SHARD_CHARS, TOKENIZER_SHARDS, Shards, shards_for
@@ -182,7 +182,8 @@ def _read_from(files: list[File], location: str, shards: int, reading: Reading, 
     return Corpus(location, identity, read, size, most_chars, holds_out)
 
 
-def _documents(files: list[File], identities: list[str], reading: Reading, notes: Notes) -> Documents:
+def _documents(files: list[File], identities: list[str], reading: Reading, notes: Notes, literal: bool) -> Documents:
+    reading = replace(reading, literal=literal)
     for file in unchanged(files, identities):
         document, latest = None, Latest()
         for document in read_documents(file.path, file.name, reading, notes, latest.following):
@@ -192,9 +193,9 @@ def _documents(files: list[File], identities: list[str], reading: Reading, notes
 
 
 def _streamed(stream: streamed.Stream, shards: int, holds_out: bool) -> Corpus:
-    def read(notes: Notes) -> Documents:
-        latest = Latest()
-        for text in TextColumn(stream.column.given).texts(latest.following(stream.records()), stream.location):
+    def read(notes: Notes, literal: bool) -> Documents:
+        latest, reading = Latest(), Reading(stream.column, literal=literal)
+        for text in documents_of(latest.following(stream.records()), stream.location, reading, notes):
             yield latest.side, text
 
     chars = shards * SHARD_CHARS

@@ -20,6 +20,7 @@ from nanochat.workflows.branch import origin_at, own_origin, saved_descendant, t
 from nanochat.workflows.models import from_newest_whole
 from nanochat.workflows.stores import bucket_opener, open_store
 
+MOST_CUT_OFF = 10_000  # tokens, that a preview shows
 _STYLES = {"read": "dim", "trained": "bold green", "cut off": "yellow"}
 
 
@@ -46,15 +47,17 @@ def preview(settings: Finetuning, execution: Execution, count: int, terminal: Te
     _, (tokenizer, config) = from_newest_whole(settings.model, execution.store, lambda c: (c.tokenizer(), c.config()))
     source, notes, shown = find_conversations(settings, bucket_opener(execution)), Notes(), []
     usable = ((where, messages) for where, messages in source.conversations(notes) if messages)
+    most = config.context + MOST_CUT_OFF
     for where, messages in islice(usable, count):
-        ids, trained = render(tokenizer, messages)
+        ids, trained = render(tokenizer, messages, most)
+        del ids[most:], trained[most:]
         uses = ["cut off" if at > config.context else "trained" if each else "read" for at, each in enumerate(trained)]
         stretches = [
             {"use": use, "text": tokenizer.decode([token for _, token in group])}
             for use, group in groupby(zip(uses, ids, strict=True), itemgetter(0))
         ]
-        targets = uses.count("trained")
-        terminal.say(f"{where}: {len(ids):,} tokens, {targets:,} trained" + ", so it is skipped" * (not targets))
+        targets, length = uses.count("trained"), f"{len(ids):,}" + " or more" * (len(ids) == most)
+        terminal.say(f"{where}: {length} tokens, {targets:,} trained" + ", so it is skipped" * (not targets))
         for stretch in stretches:
             terminal.say(f"  {stretch['use']:<9}{stretch['text']!r}", _STYLES[stretch["use"]])
         shown.append({"where": where, "tokens": len(ids), "trained_tokens": targets, "stretches": stretches})

@@ -23,10 +23,10 @@ from nanochat.data.cache import Cache
 from nanochat.errors import BudgetReached, RunFailed, Stopped, UserError
 from nanochat.results.index import all_summaries
 from nanochat.results.report import REPORT, store_report
-from nanochat.results.summary import Summary, project_full_run, run_status, summarize
+from nanochat.results.summary import Summary, project_full_run, summarize
 from nanochat.results.tables import price_text
 from nanochat.store import clock
-from nanochat.store.attempt import Attempt, attempt_info
+from nanochat.store.attempt import Attempt, attempt_info, refuse_if_alive
 from nanochat.store.journal import Journal
 from nanochat.store.provenance import check_same_code
 from nanochat.store.records import Billing, Event, RunRecord
@@ -96,6 +96,7 @@ class Leader:
             check_disk(job.experiment, job.plan, job.source, run.store, run.folder, execution.keep_every)
         self._is_new = run.create(**job.record())
         if before:
+            refuse_if_alive(run, before)
             recover_journals(run, before)
         self._history = run.history()
         if not execution.mix_code:
@@ -132,8 +133,6 @@ class Leader:
     @contextmanager
     def attempt(self) -> Iterator[Attempt]:
         job, run, tracker = self._job, self._run, self._tracker
-        if run_status(self._history) == "running":
-            log.warning("Another process seems to be training %s. This one takes over.", run.name)
         retry(partial(keep_source, run), PATIENCE_S)
         execution = replace(job.execution, save_minutes=job.execution.save_minutes or self._saving.interval_s / 60)
         info = attempt_info(self._started, execution, billing=self._billing, cluster=skypilot_cluster())

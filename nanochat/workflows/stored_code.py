@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from nanochat.errors import UserError
 from nanochat.results.sweeps import sweep_of
+from nanochat.store.attempt import refuse_if_alive
 from nanochat.store.history import AttemptLog
 from nanochat.store.provenance import COMMIT_VARIABLE, other_code
 from nanochat.store.run import Run, run_names
@@ -32,6 +33,7 @@ def of_resume(name: str | None, store: str | None, cloud: str | None) -> Maker |
             return None
     except (OSError, UserError):
         return None
+    refuse_if_alive(run, history)  # older code would take it over
     log.info("%s was begun by other code, so it goes on with that. --mix-code would go on with yours.", name)
     return run, attempt
 

@@ -241,10 +241,10 @@ def test_runs_that_were_split_by_position_resume_on_their_rows_and_are_not_compa
     if archive.returncode:
         pytest.skip("needs the repository's history")
     Path("old").mkdir(), subprocess.run(["tar", "x"], cwd="old", input=archive.stdout, check=True)
-    books = ["\n".join(texts(name, 99)) for name in "abc"]
+    books = ["\n".join(texts(name, 99)) + "<|endoftext|>The end." for name in "abc"]
     text = write(Path("set/books.jsonl").absolute(), saved("jsonl", books * 2)).parent
     write(text / "dev.jsonl", saved("jsonl", texts("v", 9)))
-    talk = write(Path("chats.jsonl").absolute(), jsonl(chats(text[:9] for text in texts("a", 40)) * 3))
+    talk = write(Path("chats.jsonl").absolute(), jsonl(chats(f"{t[:9]}</s>" for t in texts("a", 40)) * 3))
     train = ["train", *flags(cli.settings | {"data": text, "run_name": None}), "--run-name"]
     tune = {"model": "whole", "data": talk, "num_iterations": 4, "dtype": "float32", "tracking": 0, "report": 0}
     runs = {"whole": train, "cut": train} | dict.fromkeys(["whole-sft", "cut-sft"], ("sft", *flags(tune), "--run-name"))

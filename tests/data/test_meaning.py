@@ -156,10 +156,17 @@ def test_markers_are_found_wherever_a_chunk_ends(markers, chunk):
         assert texts(path) == stories
 
 
-def test_a_corpus_counts_the_marked_documents():
+def test_stored_runs_keep_the_old_reading_and_its_cache_is_not_served_to_new_ones():
     source = find_source(Experiment(data=str(CASES / "marked_stories.txt")), 0)
-    source.train.fetch(no_progress)
-    assert (source.train.corpus.summary["documents"], source.train.corpus.summary["empty_documents"]) == (6, 0)
+    for split, count in ((source.by_position().train, 1), (source.train, 6)):
+        split.fetch(no_progress)
+        assert (split.corpus.summary["documents"], split.corpus.summary["empty_documents"]) == (count, 0)
+    replies = {"a": "<|endoftext|>", "b": "", "c": "yes", "d": "no"}
+    rows = [{"prompt": ask, "completion": reply, "label": ask != "d"} for ask, reply in replies.items()]
+    source = find_conversations(Finetuning("base", str(write(Path("a.jsonl"), jsonl([*rows, exchange("e", "f")])))))
+    old = prepare_chat(source.by_position(), BYTES, 96, Cache(), no_progress, by_position=True)
+    new = prepare_chat(source, BYTES, 96, Cache(), no_progress)
+    assert [each.train.documents + each.validation.documents for each in (old, new)] == [5, 2]
 
 
 def test_joining_turns_copies_each_once():
