@@ -1,15 +1,18 @@
 """Give a run's attempts the price that you really paid."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from nanochat.cli.flags import add_fields, add_store, whole_number
 from nanochat.config import Execution, read_fields
 from nanochat.errors import UserError
 from nanochat.results.billing import last_heard
 from nanochat.results.figures import dollars
+from nanochat.results.index import all_summaries
 from nanochat.results.report import refresh_report
-from nanochat.results.summary import run_status, summarize
+from nanochat.results.series import cost_from_scratch
+from nanochat.results.summary import Summary, run_status, summarize
+from nanochat.store.history import History
 from nanochat.store.records import Price
 from nanochat.store.run import Run
 from nanochat.tracking.terminal import Terminal
@@ -29,8 +32,10 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     given = read_fields(Execution, vars(arguments)).price_per_hour
     run = Run(open_store(arguments.store), arguments.name)
     history, prices = run.history(), dict[int, Price]()
-    if run_status(history) == "running":
-        raise UserError(f"{run.name} is still running. Reprice it once it has ended.")
+    summaries = all_summaries(run.store)
+    family = [history, *_descendants(run, history, summaries)]
+    for each in (each for each in family if run_status(each) == "running"):
+        raise UserError(f"{each.record['name']} is still running. Reprice {run.name} once that has ended.")
     for attempt in (attempt for attempt in history.attempts if arguments.attempt in (None, attempt.number)):
         billing = attempt.info["billing"]
         price = aws_spot_price(billing, billing["since"], last_heard(attempt)) if given is None else given
@@ -43,8 +48,23 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     run.reprice(prices)
     before, history = summarize(history), run.history()
     refresh_report(run, history)
+    repriced = {history.record["id"]: history}
+    for child in family[1:]:  # each holds what its ancestors had cost
+        parent = child.record["parent"]
+        parent["cost_usd"] = cost_from_scratch(repriced[parent["id"]], parent["step"])
+        (branch := Run(run.store, child.record["name"])).restore(child.record)
+        refresh_report(branch, child)
+        repriced[child.record["id"]] = child
     after = summarize(history)
     terminal.say(
         f"{run.name}: {dollars(before['cost_usd'])} is now {dollars(after['cost_usd'])}. `nanochat sync` tells MLflow."
     )
     return after
+
+
+def _descendants(run: Run, history: History, summaries: list[Summary]) -> Iterator[History]:
+    """Each after its parent."""
+    for each in summaries:
+        if each["parent"] and each["parent"]["id"] == history.record["id"]:
+            yield (child := Run(run.store, each["name"]).history())
+            yield from _descendants(run, child, summaries)

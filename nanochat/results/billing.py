@@ -1,5 +1,6 @@
 """A run's journal as entries of the ledger."""
 
+import math
 import statistics
 
 from costs.ledger import PARTS, Entry
@@ -27,18 +28,30 @@ def entry(billing: Billing, seconds: dict[str, float], transfer: Event | None) -
     return Entry(seconds, *prices, moved / 1e9, rates[0], fetched / 1e9, rates[1])
 
 
-def ledger(history: History, still_running: bool) -> list[Entry]:
-    """An attempt that was killed counts to its last heartbeat."""
-    entries = []
-    # Steps count only up to where the next attempt that trained began, or, at the end, up to the last checkpoint.
-    kept_to = float("inf") if still_running else history.saved().get("step", 0)
-    for attempt in reversed(history.attempts):
-        entries.append(
-            entry(billing_of(history, attempt), _seconds_by_part(attempt, kept_to), attempt.last("transfer"))
-        )
+def kept_until(history: History, last: float = math.inf) -> list[float]:
+    """For each attempt, the last of its steps that the run went on from: where the next attempt that trained began."""
+    limits = [last] if history.attempts else []
+    for attempt in reversed(history.attempts[1:]):
         if attempt.last("step") or attempt.last("resume"):
-            kept_to = min(kept_to, (attempt.last("resume") or {}).get("step", 0))
-    return entries[::-1]
+            last = min(last, (attempt.last("resume") or {}).get("step", history.first_step))
+        limits.append(last)
+    return limits[::-1]
+
+
+def last_kept_eval(history: History) -> Event:
+    """Never a score of weights that a later attempt went back from. Empty if there is none."""
+    limits = zip(history.attempts, kept_until(history), strict=True)
+    kept = [event for attempt, limit in limits for event in attempt.of("eval") if event["step"] <= limit]
+    return kept[-1] if kept else Event()
+
+
+def ledger(history: History, still_running: bool) -> list[Entry]:
+    """An attempt that was killed counts to its last heartbeat. At rest, the steps past the last checkpoint are lost."""
+    limits = kept_until(history, math.inf if still_running else history.saved().get("step", 0))
+    return [
+        entry(billing_of(history, attempt), _seconds_by_part(attempt, limit), attempt.last("transfer"))
+        for attempt, limit in zip(history.attempts, limits, strict=True)
+    ]
 
 
 def _seconds_by_part(attempt: AttemptLog, kept_to: float) -> dict[str, float]:

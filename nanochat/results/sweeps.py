@@ -1,10 +1,13 @@
 """Which sweep a run belongs to. Its name says so, wherever and by whichever release it was trained."""
 
+import json
 import re
 from dataclasses import fields
 
 from nanochat.config import Execution, Experiment
+from nanochat.store.storage import Store, json_bytes
 
+SWEEPS = "sweeps"  # a store's folder, with the runs that each sweep set out to train
 SETTINGS = [spec.name.rstrip("_") for kind in (Experiment, Execution) for spec in fields(kind)]
 _AXIS = re.compile(f"-({'|'.join(SETTINGS)})=")
 
@@ -18,6 +21,18 @@ def sweep_of(run_name: str, is_branch: bool) -> str | None:
     """The last axis is the seed, except among branches, which have their parent's."""
     axis = _AXIS.search(run_name)
     return run_name[: axis.start()] if axis and (is_branch or re.search(r"-seed=\d+$", run_name)) else None
+
+
+def note_plan(store: Store, sweep: str, run_names: list[str]) -> None:
+    """Without it, a sweep that was stopped between two runs would look whole."""
+    store.write(f"{SWEEPS}/{sweep}.json", json_bytes({"runs": run_names}))
+
+
+def planned_runs(store: Store, sweep: str) -> set[str]:
+    try:
+        return set(json.loads(store.read(f"{SWEEPS}/{sweep}.json"))["runs"])
+    except FileNotFoundError:  # its runs were named by hand, or by an earlier release
+        return set()
 
 
 def axes_of(run_name: str) -> list[str]:

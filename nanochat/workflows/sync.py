@@ -9,7 +9,9 @@ from typing import Any
 from nanochat.config import home
 from nanochat.errors import Interrupted, RunFailed, StoreUnavailable, UserError, first_line
 from nanochat.results.index import run_versions
-from nanochat.results.summary import run_status
+from nanochat.results.summary import SILENT_FOR_S, run_status
+from nanochat.results.sweeps import SWEEPS, sweep_of
+from nanochat.store import clock
 from nanochat.store.run import MODELS, RUNS, Run
 from nanochat.store.stop import Stop
 from nanochat.store.storage import Store, fingerprint, locked
@@ -17,7 +19,7 @@ from nanochat.tracking.mlflow.view import MlflowView
 from nanochat.tracking.terminal import Terminal
 
 WATCH_EVERY_S = 5
-REVISION = 2  # of what a sync logs. Raise it, and runs that are marked as synced are gone over again
+REVISION = 3  # of what a sync logs. Raise it, and runs that are marked as synced are gone over again
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +43,7 @@ class Syncer:
         self.view.check_uri()
         self.synced: dict[tuple[str, str], dict[str, str]] = {}
         self._runs: dict[tuple[str, str], Run] = {}  # kept, so that a running run's journal is read only where it grew
+        self._live: dict[tuple[str, str], str] = {}  # the ids of the runs that were last seen running
         self._problems: list[str] = []
 
     def watch(self, check: Callable[[], object] = lambda: None) -> None:
@@ -61,8 +64,9 @@ class Syncer:
         """Returns what went wrong."""
         store, self._problems = self._store, []
         with locked(home() / "locks" / f"sync-{fingerprint(self.view.uri)}"):
+            plans = store.versions(SWEEPS)  # a longer plan changes a sweep's status
             versions = {
-                (name, area): f"{version}-{REVISION}"
+                (name, area): f"{version}-{REVISION}{plans.get(f'{sweep_of(name, True)}.json', '')}"
                 for area in (RUNS, MODELS)
                 for name, version in run_versions(store, area).items()
                 if name in self._names or not self._names
@@ -81,6 +85,10 @@ class Syncer:
     def _sync_all(self, versions: dict[tuple[str, str], str]) -> None:
         view, up_to_date = self.view, self.view.synced_versions()
         marks: dict[str, str] = {}
+        for key in self._live.keys() - versions.keys():  # a command that is refused frees its run's name
+            view.forget(self._live.pop(key))
+            self.synced.pop(key, None)
+            self._runs.pop(key, None)
         for key, version in versions.items():
             if version in up_to_date:
                 self.synced[key] = up_to_date[version]
@@ -105,9 +113,19 @@ class Syncer:
 
     def _sync_one(self, name: str, area: str) -> dict[str, str] | None:
         run = self._runs.setdefault((name, area), Run(self._store, name, area))
-        if self.view.was_deleted(history := run.history()):
+        history = run.history()
+        run_id, status = history.record["id"], run_status(history)
+        if (before := self._live.pop((name, area), run_id)) != run_id:
+            self.view.forget(before)
+            history = (run := Run(self._store, name, area)).history()  # nothing that was read of the other holds
+            self._runs[name, area], status = run, run_status(history)
+        # Until its first attempt, a run has neither the status nor the start that its row needs.
+        starting = area == RUNS and not history.attempts and clock.now() - history.record["created"] < SILENT_FOR_S
+        if starting or self.view.was_deleted(history):
             return None
-        row_id, status = self.view.sync(history), run_status(history)
+        if status == "running":
+            self._live[name, area] = run_id
+        row_id = self.view.sync(history)
         self.view.log_results(history)
         self.view.log_files(run, history)
         return {"name": name, "status": status, "mlflow_run_id": row_id}

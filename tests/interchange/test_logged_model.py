@@ -39,10 +39,15 @@ def fine_tune(cli, **settings):
 def test_a_logged_model_is_linked_to_its_metrics_answers_and_is_logged_once(cli, tracking):
     import mlflow
 
-    summary = cli.train(tracking=1, log_model=1, recipe="fast", **LIVELY).json
+    summary = cli.train(tracking=1, log_model=1, recipe="fast", price_per_hour=36, **LIVELY).json
     (row,), (logged,) = tracking.search_runs(["0"]), tracking.search_logged_models(["0"])
     assert (logged.source_run_id, logged.status, row.info.status) == (row.info.run_id, "READY", "FINISHED")
     assert {each.key: each.value for each in logged.metrics}["val_bpb"] == summary["val_bpb"]
+    cost = cli("reprice", "tiny", "--price-per-hour", 18, "--json").json["cost_usd"]
+    assert cli("sync").code == 0
+    (row,), linked = tracking.search_runs(["0"]), tracking.get_logged_model(logged.model_id).metrics
+    costs = {each.timestamp: each.value for each in linked if each.key == "cost_usd"}
+    assert len(costs) == 2 and costs[max(costs)] == row.data.metrics["cost_usd"] == pytest.approx(cost, rel=1e-3)
     assert cli("export", "--model", "tiny", "--format", "mlflow", "--json").json == {"model": logged.model_uri}
     assert len(tracking.search_logged_models(["0"])) == 1 and logged_steps(tracking, row, "loss") == [1, 2, 3, 4, 5, 6]
 

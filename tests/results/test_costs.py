@@ -211,7 +211,7 @@ def test_repricing_reaches_show_runs_the_report_and_mlflow(cli, tracking, home):
         assert cli("reprice", "tiny", "--price-per-hour", price).code == cli("sync").code == cli("sync").code == 0
         (row,), expected = tracking.search_runs(["0"]), pytest.approx(wall_s * price / 3600, abs=0.01)
         assert cli("runs", "--json").json["runs"][0]["cost_usd"] == expected == row.data.metrics["cost_usd"]
-    assert logged_steps(tracking, row, "cost_usd") == [0, 1, 2, 3, 4, 5, 6, 6]
+    assert logged_steps(tracking, row, "cost_usd") == [0, 1, 2, 3, 4, 5, 6]
     with open(tracking.download_artifacts(row.info.run_id, "report/report.md", str(home))) as report:  # noqa: PTH123
         assert "7200/h (repriced by hand)" in report.read()
 

@@ -9,6 +9,8 @@ import sys
 import pytest
 
 from helpers import answers, flags, free_port, mlflow_server, sigterm_after, wait_for
+from journals import WrittenRun, val_bpb_at
+from nanochat.tracking.mlflow.board import board_path
 
 LINK = r"http://\S+board"
 
@@ -70,9 +72,8 @@ def check_pages(page, link, cli):
             cost = page.locator(cell("metrics.`cost_usd`")).inner_text()
             if name == "unpriced":
                 assert cost == "-"
-            else:  # an unfinished run's is that of its last step
-                assert 0 < float(cost) < 1.001 * run["cost_usd"] and len(cost) <= 9
-                assert name == "unfinished" or float(cost) == pytest.approx(run["cost_usd"], rel=1e-3)
+            else:
+                assert float(cost) == pytest.approx(run["cost_usd"], rel=1e-3) and len(cost) <= 9
 
     def check_picture(name):
         picture = page.locator(f"img[src$='{name}']")
@@ -146,3 +147,26 @@ def test_the_server_is_on_loopback_and_ends_even_if_ui_is_killed(cli, tracking):
     assert listening == {("127.0.0.1", port)}
     process.kill()
     wait_for(lambda: not any(one.is_running() and one.status() != "zombie" for one in family), "the server to end", 60)
+
+
+@pytest.mark.slow
+def test_the_chart_has_every_point_of_a_d12_and_of_its_branch_at_the_price_that_was_paid(cli, tracking, page):
+    from playwright.sync_api import expect
+
+    d12 = WrittenRun("d12", 2205, 250).attempt(price=72).train(1300)
+    assert cli("sync").code == 0
+    d12.attempt().train(2205, resume=1100).end()
+    d12.branch("branch", 2000, 2300).attempt().train(2300).end()
+    assert cli("sync").code == cli("reprice", "d12", "--price-per-hour", 36).code == cli("sync").code == 0
+    with mlflow_server(tracking.tracking_uri) as url:
+        page.goto(f"{url}/{board_path('0')}")
+        expect(page.locator('.ag-row [col-id="tags.`parent.name`"]', has_text="d12")).to_have_count(1)
+        page.locator("label:has(input[value=CHART])").click()
+        chart = page.locator(".js-plotly-plot", has=page.locator(".xtitle", has_text="cost_usd")).first
+        expect(chart.locator(".js-line")).to_have_count(4)
+        drawn = chart.evaluate("plot => Object.fromEntries(plot.data.map(line => [line.name, [line.x, line.y]]))")
+    steps = [*range(0, 2205, 250), 2205]
+    seconds = [16 + step + 216 * (step > 1100) + 2 * (step == 2205) for step in steps]
+    assert drawn["d12"][0] == pytest.approx([each / 100 for each in seconds])
+    assert drawn["d12"][1] == pytest.approx([val_bpb_at(step) for step in steps])
+    assert drawn["branch"][0] == pytest.approx([22.48, 24.98, 25.5])

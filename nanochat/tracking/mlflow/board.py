@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from nanochat.config import AUTO, HOW_IT_COMPUTES, Experiment
+from nanochat.results.series import COST_AT_EVAL
 from nanochat.results.sweeps import axes_of
 from nanochat.tracking.mlflow.fields import NOTE_TAG
 
@@ -34,7 +35,8 @@ def update_board(client: "MlflowClient", experiment_id: str) -> None:
     named = {"name": "val_bpb and cost", "createdAt": experiment.creation_time or 0, "state": json.dumps(state)}
     about = (
         f"[Compare the runs by val_bpb and cost]({board_path(experiment_id)}). {ONE_CLICK} The chart button beside "
-        "the search box draws val_bpb against dollars. `wall_s` is the seconds billed over all of a run's attempts, "
+        "the search box draws val_bpb against dollars, which for a branch include its ancestors'. "
+        "`wall_s` is the seconds billed over all of a run's attempts, "
         "while Duration includes the pauses between them. A run with no price has no `cost_usd`, or NaN."
     )
     tags = {"mlflow.experimentKind": "custom_model_development", NOTE_TAG: about} | experiment.tags
@@ -45,11 +47,14 @@ def update_board(client: "MlflowClient", experiment_id: str) -> None:
 
 def _view(rows: list["MlflowRun"]) -> dict[str, object]:
     widths = {_NAME_COLUMN: min(80 + 7 * max((len(row.info.run_name or "") for row in rows), default=16), 520)}
-    widths |= {f"metrics.`{name}`": 100 for name in _METRICS} | {"tags.`status`": 100}
+    widths |= {f"metrics.`{name}`": 100 for name in _METRICS[:2]}
+    if any("parent.name" in row.data.tags for row in rows):  # or a branch would pass for a cheap run
+        widths |= {"metrics.`cost_with_ancestors_usd`": 200, "tags.`parent.name`": 140, "tags.`parent.step`": 110}
+    widths |= {f"metrics.`{name}`": 100 for name in _METRICS[2:]} | {"tags.`status`": 100}
     widths |= {column: 7 * len(column) - 10 for column in _differing(rows)[:MOST_SETTINGS]}
     chart = {"type": "LINE", "metricKey": "val_bpb", "metricSectionId": "cost", "useGlobalXaxisKey": False}
     chart |= {"lineSmoothness": 0, "scaleType": "linear", "xAxisScaleType": "linear", "displayPoints": True}
-    by_dollars = {"xAxisKey": "metric", "selectedXAxisMetricKey": "cost_usd"}
+    by_dollars = {"xAxisKey": "metric", "selectedXAxisMetricKey": COST_AT_EVAL}
     by_step = {"xAxisKey": "step"}  # a run with no price shows only here
     return {
         "selectedColumns": list(widths)[1:],

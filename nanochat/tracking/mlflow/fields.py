@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 NOTE_TAG, PARENT_TAG = "mlflow.note.content", "mlflow.parentRunId"
 OWN_NOTE_TAG = "nanochat.note"  # a fingerprint of the description as it was logged
 CORE_TAG, TABLES_TAG = "nanochat.core", "nanochat.core_tables"  # which results have been logged, and their tables
+PRICE_TAGS = ("nanochat.repriced", "parent.cost_usd")  # what the costs that were logged rest on
 MOST_TAG_CHARS = 8000
 STATUSES = {
     "running": "RUNNING",
@@ -42,6 +43,7 @@ def tags_of(history: History) -> dict[str, str]:
     tags: dict[str, Any] = {
         "status": run_status(history),
         "attempts": len(history.attempts),
+        "nanochat.repriced": fingerprint(sorted(history.repriced.items())) if history.repriced else None,
     }
     if history.attempts:
         latest = history.attempts[-1]

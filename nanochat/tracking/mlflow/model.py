@@ -13,6 +13,7 @@ from nanochat.interchange.portable import Portable
 from nanochat.store.history import History
 from nanochat.store.source import Files
 from nanochat.store.storage import json_bytes
+from nanochat.tracking.mlflow.metrics import sync_models
 from nanochat.tracking.mlflow.view import MlflowView
 
 if TYPE_CHECKING:
@@ -55,14 +56,15 @@ def save_model(folder: Path, portable: Portable, described: "Model | None" = Non
 
 def log_model(view: MlflowView, history: History, portable: Portable) -> str:
     """Returns the model's URI. The same weights and code are logged only once."""
-    from mlflow.entities import LoggedModelOutput, Metric
+    from mlflow.entities import LoggedModelOutput
     from mlflow.models import Model
 
     client, row_id, step = view.client, view.sync(history), portable.meta["step"]
     row = client.get_run(row_id)
     tags = {"nanochat.weights_sha256": portable.weights_sha256, "nanochat.code": loader(portable.source).package}
-    same = " AND ".join([f"source_run_id = '{row_id}'", *(f"tags.`{key}` = '{value}'" for key, value in tags.items())])
-    found = client.search_logged_models([row.info.experiment_id], f"{same} AND status = 'READY'")
+    same = " AND ".join(["status = 'READY'", *(f"tags.`{key}` = '{value}'" for key, value in tags.items())])
+    own = {output.model_id for output in row.outputs.model_outputs} if row.outputs else set()
+    found = [each for each in client.search_logged_models([row.info.experiment_id], same) if each.model_id in own]
     if found:
         model_id = found[0].model_id
     else:
@@ -79,12 +81,7 @@ def log_model(view: MlflowView, history: History, portable: Portable) -> str:
             with suppress(Exception):
                 client.delete_logged_model(model_id)
             raise
-
-    # Repeating a point with the model's id links the two, and adds nothing to the run's history.
-    names = [name for name in row.data.metrics if not name.startswith("system/")]  # those count samples, not steps
-    points = [point for name in names for point in client.get_metric_history(row_id, name) if point.step == step]
-    metrics = [Metric(each.key, each.value, each.timestamp, step, model_id=model_id) for each in points]
-    client.log_batch(row_id, metrics=metrics, synchronous=True)
+    sync_models(client, client.get_run(row_id))
     return f"models:/{model_id}"
 
 

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from nanochat.results.compare import compare, why_unusable
 from nanochat.results.index import all_summaries
 from nanochat.results.report import comparison_files
-from nanochat.results.sweeps import sweep_of
+from nanochat.results.sweeps import planned_runs, sweep_of
 from nanochat.results.tables import comparison_table
 from nanochat.store.history import History
 from nanochat.store.redaction import redact_value
 from nanochat.store.storage import Store, fingerprint
 from nanochat.tracking.mlflow.artifacts import log_report, picture_url
 from nanochat.tracking.mlflow.fields import PARENT_TAG, STATUSES, note_tags
+from nanochat.tracking.mlflow.successor import give_way, replace_row
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -50,17 +51,19 @@ def log_comparison(client: "MlflowClient", store: Store, sweep: SweepKey) -> Non
         return
     runs = all_summaries(store, lambda run_name: run_name.startswith(f"{sweep.name}-"))
     runs = [run for run in runs if sweep_of(run["name"], bool(run["parent"])) == sweep.name and run["attempts"]]
-    version = fingerprint([run["name"] if run["status"] == "running" else run for run in runs])
+    waiting = len(planned_runs(store, sweep.name) - {run["name"] for run in runs})
+    version = fingerprint([run["name"] if run["status"] == "running" else run for run in runs], waiting)
     if not runs or parent.data.tags.get(COMPARED_TAG) == version:
         return
-    parent_id, statuses = parent.info.run_id, {run["status"] for run in runs}
+    started = int(min(run["attempts"][0]["billing"]["since"] for run in runs) * 1000)
+    if parent.info.start_time > started + 1000:  # it was made for a later run
+        parent = replace_row(client, parent, SWEEP_TAG, started)
+    parent_id, statuses = parent.info.run_id, [run["status"] for run in runs] + ["stopped"] * waiting
     status = next(each for each in ("running", "failed", "interrupted", "stopped", "finished") if each in statuses)
-    if status == "running":
-        client.update_run(parent_id, status="RUNNING")
-    else:
-        ended = max(each["billing"]["since"] + each["wall_s"] for run in runs for each in run["attempts"])
-        client.set_terminated(parent_id, STATUSES[status], int(ended * 1000))
+    ended = max(each["billing"]["since"] + each["wall_s"] for run in runs for each in run["attempts"])
+    client.set_terminated(parent_id, STATUSES[status], int(ended * 1000))
     about = f"A sweep of {len(runs)} run(s), which are nested under this one. "
+    about += f"Another {waiting} have not started. " * bool(waiting)
     if all(map(why_unusable, runs)):
         about += "None has a final val_bpb to compare yet."
     else:
@@ -82,7 +85,5 @@ def _parent(client: "MlflowClient", sweep: SweepKey) -> "MlflowRun | None":
     found = client.search_runs([sweep.experiment], f"tags.`{SWEEP_TAG}` = '{fingerprint(*sweep)}'")
     parents = sorted(found, key=lambda row: row.info.run_id)
     for spare in parents[1:]:
-        for child in client.search_runs([sweep.experiment], f"tags.`{PARENT_TAG}` = '{spare.info.run_id}'"):
-            client.set_tag(child.info.run_id, PARENT_TAG, parents[0].info.run_id)
-        client.delete_run(spare.info.run_id)
+        give_way(client, spare, parents[0].info.run_id)
     return parents[0] if parents else None

@@ -10,6 +10,7 @@ from urllib.parse import urlparse
 
 from nanochat.errors import UserError
 from nanochat.results.billing import last_heard
+from nanochat.results.series import COST_AT_EVAL, TOTALS, new_points
 from nanochat.results.summary import run_status
 from nanochat.store.history import History
 from nanochat.store.run import Run
@@ -19,6 +20,7 @@ from nanochat.tracking.mlflow.after_launcher import DELETE, fix_status_after_exi
 from nanochat.tracking.mlflow.board import ONE_CLICK, board_path, update_board
 from nanochat.tracking.mlflow.fields import (
     PARENT_TAG,
+    PRICE_TAGS,
     STATUSES,
     datasets_of,
     description_of,
@@ -26,6 +28,7 @@ from nanochat.tracking.mlflow.fields import (
     params_of,
     tags_of,
 )
+from nanochat.tracking.mlflow.successor import replace_row
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -117,8 +120,13 @@ class MlflowView:
         """Returns the id of the MLflow run."""
         from mlflow.entities import Param, RunTag
 
-        row = self._row(history)
-        row_id, wanted = row.info.run_id, tags_of(history) | note_tags(row, description_of(history))
+        row, wanted = self._row(history), tags_of(history)
+        repriced = "cost_usd" in row.data.metrics and any(row.data.tags.get(k) != wanted.get(k) for k in PRICE_TAGS)
+        if wanted["status"] != "running":  # a live run keeps its row, and may yet regain the steps that it lost
+            row = self._true_row(row, history, repriced)
+        elif repriced:
+            wanted = {key: value for key, value in wanted.items() if key not in PRICE_TAGS}
+        row_id, wanted = row.info.run_id, wanted | note_tags(row, description_of(history))
         if "status" not in row.data.tags:  # only at first, so that a name given in MLflow stays
             wanted["mlflow.runName"] = history.record["name"]
         base_id = history.record["experiment"].get("base_id")
@@ -140,7 +148,33 @@ class MlflowView:
         metrics.sync_chats(self.client, row, history)
         if not (row.inputs and row.inputs.dataset_inputs) and (datasets := datasets_of(history)):
             self.client.log_inputs(row_id, datasets)
+        if wanted["status"] != "running" and row.outputs and row.outputs.model_outputs:
+            metrics.sync_models(self.client, self.client.get_run(row_id))
         return str(row_id)
+
+    def _true_row(self, row: "MlflowRun", history: History, repriced: bool) -> "MlflowRun":
+        """This row, or a new one if it shows what no further point can put right."""
+        if not history.attempts or row.info.run_id == self._launcher_row:  # which `mlflow run` still needs
+            return row
+        series = {point.name: point for point in new_points(history, {})}
+        shown = next((each for each in row.data.to_proto().metrics if each.key == "val_bpb"), None)
+        kept = series.get("val_bpb")
+        lost = shown and not (kept and (kept.step > shown.step or (kept.step, kept.value) == (shown.step, shown.value)))
+        begun_late = row.info.start_time == int(history.record["created"] * 1000) != _start_of(history)
+        if repriced or begun_late or lost:
+            started = _start_of(history) if begun_late else row.info.start_time
+            without = {*series, *TOTALS, "val_bpb", COST_AT_EVAL, *PRICE_TAGS}
+            row = replace_row(self.client, row, ID_TAG, started, without)
+            self._rows[history.record["id"]] = row.info.run_id
+        return row
+
+    def forget(self, run_id: str) -> None:
+        """Ends the row of a run that has left the store. One that never trained was a mistake, and goes too."""
+        if (row := self._find(run_id)) and row.info.status == "RUNNING":
+            self.client.set_tag(row.info.run_id, "status", "interrupted")
+            self.client.set_terminated(row.info.run_id, "KILLED", row.info.end_time)
+            if "loss" not in row.data.metrics:
+                self.client.delete_run(row.info.run_id)
 
     def log_results(self, history: History) -> None:
         artifacts.log_results(self.client, self._row(history), history)
@@ -164,12 +198,12 @@ class MlflowView:
 
     def _sync_status(self, row: "MlflowRun", history: History) -> None:
         row_id, status = row.info.run_id, run_status(history)
-        if status == "running" and row.info.status != "RUNNING":
-            self.client.update_run(row_id, status="RUNNING")
-        elif status != "running" and ((logs := history.attempts or history.evaluations) or status == "finished"):
+        if (logs := history.attempts or history.evaluations) or status == "finished":
             ended = int((last_heard(logs[-1]) if logs else history.record["created"]) * 1000)
-            if (row.info.status, row.info.end_time) != (STATUSES[status], ended):
-                self.client.set_terminated(row_id, STATUSES[status], ended)
+        else:
+            ended = row.info.start_time
+        if (row.info.status, row.info.end_time) != (STATUSES[status], ended):  # while it runs too, for its Duration
+            self.client.set_terminated(row_id, STATUSES[status], ended)
 
     def mark_synced(self, row_id: str, version: str) -> None:
         self.client.set_tag(row_id, SYNCED_TAG, version)
@@ -217,23 +251,24 @@ class MlflowView:
 
     def _row(self, history: History) -> "MlflowRun":
         record = history.record
-        if record["id"] not in self._rows:
-            row = self._find(record["id"])
-            if row is None:
-                if self._launcher_row and self.adopt_launcher_row:
-                    self.client.set_tag(self._launcher_row, ID_TAG, record["id"])
-                    made = self._launcher_row
-                else:
-                    # From when the bill began, so that the Duration of an unbroken run is its wall_s.
-                    since = history.attempts[0].info["billing"]["since"] if history.attempts else 0
-                    started, tags = int((since or record["created"]) * 1000), {ID_TAG: record["id"]}
-                    made = self.client.create_run(self.default_experiment(), started, tags, record["name"]).info.run_id
-                row = self._find(record["id"]) or self.client.get_run(made)
-                if row.info.run_id != made:  # another process made one at the same moment
-                    self.client.delete_tag(made, ID_TAG) if made == self._launcher_row else self.client.delete_run(made)
-            self._fold_away_launcher_rows(row)
-            self._boards_behind.add(row.info.experiment_id)
-            self._rows[record["id"]], self.experiment_id = row.info.run_id, row.info.experiment_id
+        if record["id"] in self._rows:
+            known = self.client.get_run(self._rows[record["id"]])
+            if known.info.lifecycle_stage != "deleted" or not self._find(record["id"]):  # or else it has been replaced
+                return known
+        row = self._find(record["id"])
+        if row is None:
+            if self._launcher_row and self.adopt_launcher_row:
+                self.client.set_tag(self._launcher_row, ID_TAG, record["id"])
+                made = self._launcher_row
+            else:
+                started, tags = _start_of(history), {ID_TAG: record["id"]}
+                made = self.client.create_run(self.default_experiment(), started, tags, record["name"]).info.run_id
+            row = self._find(record["id"]) or self.client.get_run(made)
+            if row.info.run_id != made:  # another process made one at the same moment
+                self.client.delete_tag(made, ID_TAG) if made == self._launcher_row else self.client.delete_run(made)
+        self._fold_away_launcher_rows(row)
+        self._boards_behind.add(row.info.experiment_id)
+        self._rows[record["id"]], self.experiment_id = row.info.run_id, row.info.experiment_id
         return self.client.get_run(self._rows[record["id"]])
 
     def _find(self, run_id: str, deleted: bool = False) -> "MlflowRun | None":
@@ -252,3 +287,9 @@ class MlflowView:
             experiment = self.client.get_experiment_by_name(name)
             return str(experiment.experiment_id if experiment else self.client.create_experiment(name))
         return os.environ.get("MLFLOW_EXPERIMENT_ID", "0")
+
+
+def _start_of(history: History) -> int:
+    """When the bill began, so that the Duration of an unbroken run is its wall_s."""
+    since = history.attempts[0].info["billing"]["since"] if history.attempts else 0
+    return int((since or history.record["created"]) * 1000)
