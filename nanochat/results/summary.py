@@ -4,7 +4,7 @@ import statistics
 from typing import Literal, TypedDict, cast
 
 from costs.ledger import Entry, Statement, dollars, statement, total
-from nanochat.results.billing import billing_of, last_heard, ledger
+from nanochat.results.billing import billing_of, last_heard, last_kept_eval, ledger
 from nanochat.results.core_results import chat_scores, leading_result
 from nanochat.store import clock
 from nanochat.store.history import AttemptLog, History
@@ -115,7 +115,7 @@ def summarize(history: History) -> Summary:
     entries = ledger(history, still_running=status == "running")
     bill = statement(entries)
     last_step = history.record["plan"]["num_iterations"]
-    saved, evaluated = history.saved(), history.latest("eval")
+    saved, evaluated = history.saved(), last_kept_eval(history)
     core, parent = leading_result(history), history.record.get("parent")
     saves = {event["step"] for event in history.events("checkpoint") if history.removed != "checkpoints"}
     step = history.latest("step", "resume").get("step", history.first_step)

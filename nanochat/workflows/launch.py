@@ -9,6 +9,7 @@ from nanochat.cloud import skypilot
 from nanochat.cloud.skypilot import Task
 from nanochat.errors import EXIT_USAGE, Exit
 from nanochat.results.figures import dollars, duration
+from nanochat.results.sweeps import note_plan, sweep_of
 from nanochat.store import requests
 from nanochat.store.provenance import COMMIT_VARIABLE, code_version
 from nanochat.store.run import Run
@@ -68,6 +69,8 @@ def launch(
     terminal.confirm(f"Launch {len(todo)} job(s)?", yes)
     if preparation:
         preparation.run(stop, terminal)
+    if preflight.store and (sweep := sweep_of(points[0].name, bool(points[0].execution.from_))) and points[1:]:
+        note_plan(preflight.store, sweep, [point.name for point in points])
     for each in todo:
         _start(each, preflight)
         result["started"].append(name := each.point.name)

@@ -14,6 +14,7 @@ from nanochat.results.compare import compare
 from nanochat.results.figures import dollars, duration
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import Summary, run_status
+from nanochat.results.sweeps import note_plan
 from nanochat.store.provenance import other_code
 from nanochat.store.run import Run
 from nanochat.store.stop import Stop
@@ -45,6 +46,7 @@ def sweep(name: str, points: list[Point], yes: bool, to_stderr: bool, stop: Stop
     skipped = []
     if todo:
         _confirm(todo, known, yes, terminal)
+        note_plan(store, name, [point.name for point in points])
         skipped = _run_in_turn(todo, store, stop, terminal, to_stderr)
         todo = [point for point in todo if point not in skipped]
 
