@@ -21,6 +21,7 @@ from nanochat.data.progress import no_progress
 from nanochat.data.sources import find_source
 from nanochat.errors import UserError
 from nanochat.text.tokenizer import Tokenizer
+from nanochat.train.finetune import FinetuneJob
 from nanochat.train.job import Job
 from tasks import jsonl
 
@@ -70,7 +71,7 @@ def seen(monkeypatch):
 
         return load_and_note
 
-    for kind in (Job, *Job.__subclasses__()):
+    for kind in (Job, FinetuneJob):
         monkeypatch.setattr(kind, "load_data", noting(kind.load_data))
     return found
 
