@@ -98,7 +98,7 @@ def _with_stored_code(run: Run | None, source: Checkpoint) -> Portable:
 
 def _portable(source: Checkpoint, model: gpt.GPT, code: Files) -> Portable:
     dtypes = {name: tensor.dtype for name, tensor in source.load_into(MODEL, model.state_dict()).items()}
-    return Portable(model, dtypes, source.tokenizer(), source.meta(), source.weights_sha256(), code)
+    return Portable(model.eval(), dtypes, source.tokenizer(), source.meta(), source.weights_sha256(), code)
 
 
 def _training_data(meta: CheckpointMeta, run: Run | None) -> Iterator[str | None]:
