@@ -32,8 +32,10 @@ def kept_until(history: History, last: float = math.inf) -> list[float]:
     """For each attempt, the last of its steps that the run went on from: where the next attempt that trained began."""
     limits = [last] if history.attempts else []
     for attempt in reversed(history.attempts[1:]):
-        if attempt.last("step") or attempt.last("resume"):
-            last = min(last, (attempt.last("resume") or {}).get("step", history.first_step))
+        if resume := attempt.last("resume"):
+            last = min(last, resume["step"])
+        elif steps := attempt.of("step"):
+            last = min(last, steps[0]["step"] - 1)
         limits.append(last)
     return limits[::-1]
 

@@ -46,7 +46,7 @@ def test_it_opens_in_every_view(cli, expected, tracking):
     assert cli("report", "stored").code == cli("sync").code == 0
     (row,) = tracking.search_runs(["0"])
     assert logged_steps(tracking, row, "loss") == [1, 2, 3]
-    assert 0 < row.data.metrics["cost_usd"] <= shown["cost_usd"]
+    assert row.data.metrics["cost_usd"] == pytest.approx(shown["cost_usd"], rel=1e-3)
 
 
 def test_it_gives_its_recorded_logits_and_score(cli, expected, home):
