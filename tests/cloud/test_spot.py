@@ -137,6 +137,7 @@ def test_a_notice_during_packing_or_evaluation(cli, s3, vm, monkeypatch, module,
 def test_a_store_cut_off_at_each_write_of_a_save_leaves_a_whole_checkpoint(cli, s3, wipe, no_retries, monkeypatch):
     """To the store, a machine that is killed is one from which nothing more arrives."""
     monkeypatch.setattr(checkpointer, "SAVE_PATIENCE_S", 0)
+    monkeypatch.setattr(attempt, "BEATS_UNTIL_DEAD", 0)
     expected = unbroken_weights(cli)
     for allowed in range(8):
         name, writes = f"cut{allowed}", []
