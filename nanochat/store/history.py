@@ -34,8 +34,9 @@ class AttemptLog:
     @property
     def was_refused(self) -> bool:
         """It ended in a message to the user before its first step. Every other failure leaves a traceback."""
-        end, has_tracebacks = self.last("end") or Event(), "training_sha256" in self.info["code"]
-        return has_tracebacks and end.get("status") == "failed" and "traceback" not in end and not self.of("step")
+        end = self.last("end") or Event()
+        is_bare = end.get("status") == "failed" and "traceback" not in end and not self.of("step")
+        return is_bare and "training_sha256" in self.info["code"]  # the first release kept no tracebacks
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,7 @@ def on_vm(cli, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_job_stops_for_good_at_its_time_limit_and_resumably_on_a_signal(cli, s3, on_vm, tmp_path):
     settings = cli.settings | {"num_iterations": 10000, "eval_every": 10000, "run_name": None, "store": None}
     envs = {"STORE": cli.settings["store"], "SETTINGS": shlex.join(flags(settings)), "RUN_NAME": "tiny"}

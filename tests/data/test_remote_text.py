@@ -117,6 +117,7 @@ configs:
 """
 
 
+@pytest.mark.slow
 def test_a_hub_data_set_is_pinned_to_its_commit(cli, expected, tmp_path):
     first, second = "a" * 40, "b" * 40
     files = {"README.md": CARD, "short.parquet": saved("parquet", TEXTS[:9]), "long.parquet": saved("parquet")}

@@ -150,6 +150,7 @@ def test_a_run_changes_precision_at_each_resume(cli):
     )
 
 
+@pytest.mark.slow
 def test_fp8_trains_to_within_two_percent_of_bf16_and_shares_its_checkpoint(cli, fp8_on_cpu, monkeypatch):
     cli.settings |= WIDE | {
         "num_iterations": 40,

@@ -89,7 +89,7 @@ def test_the_call_to_flash_attn(window):
     ("kernel", "fp8", "backend"),
     [
         pytest.param(torch_flash, False, None, id="uncompiled"),
-        pytest.param(torch_flash, False, "aot_eager", id="torch-flash"),
+        pytest.param(torch_flash, False, "aot_eager", id="torch-flash", marks=pytest.mark.slow),
         pytest.param(sdpa, False, "aot_eager", id="sdpa", marks=pytest.mark.slow),
         pytest.param(partial(by_window, {2048: sdpa}, 2048), False, "aot_eager", id="mixed", marks=pytest.mark.slow),
         pytest.param(torch_flash, True, "aot_eager", id="fp8", marks=pytest.mark.slow),

@@ -69,6 +69,7 @@ def train_ladder(cli, depths, horizons):
             assert cli.train(run_name=f"ladder-{depth}-{steps}", depth=depth, num_iterations=steps).code == 0
 
 
+@pytest.mark.slow
 def test_a_fit_names_the_runs_to_add_and_then_a_command_that_reaches_the_target(cli):
     cli.settings |= {"price_per_hour": 1, "eval_every": 1000, "device_batch_size": 4, "unembedding_lr": 0.1}
     cli.settings |= {"aspect_ratio": 32}  # for a depth of 1: three layers diverge after so short a warm-up

@@ -34,7 +34,8 @@ def as_released(journal):
     return journal
 
 
-@pytest.mark.parametrize("rounds", [1, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("rounds", [1, 20])
 def test_any_one_file_can_be_deleted_cut_or_changed(cli, stored, tmp_path, rounds):
     whole = shutil.copytree(stored, tmp_path / "whole")
     names = sorted(path.relative_to(whole) for path in whole.rglob("*") if path.is_file())

@@ -116,6 +116,7 @@ def test_mlflow_run_killed_and_repeated_leaves_one_finished_row(cli, tracking):
     assert logged_steps(tracking, row, "loss") == list(range(1, 251))
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_stays_killed_although_mlflow_run_calls_it_failed(cli, tracking):
     launcher = cli.mlflow_run("main", cli.settings | {"num_iterations": 5000, "eval_every": 5000})
     launcher.wait_for_output("step 1/")

@@ -49,7 +49,7 @@ def test_fine_tuning_lowers_held_out_loss_ends_turns_and_links_to_its_base(cli, 
     first, last = (event["val_bpb"] for event in cli.history("tuned").events("eval"))
     assert last < first / 4 and result["data"]["conversations"] == 183
     reply = cli("chat", "--json", "--model", "tuned", "--prompt", "tea", "--temperature", 0).json
-    assert reply == {"text": "the end.", "finish_reason": "stop"}
+    assert reply == {"model": "tuned", "text": "the end.", "finish_reason": "stop"}
     rows = {row.info.run_name: row for row in tracking.search_runs(["0"])}
     assert rows["tuned"].data.tags["mlflow.parentRunId"] == rows["tiny"].info.run_id
     multipliers = [event["lr_multiplier"] for event in cli.history("tuned").events("step")]

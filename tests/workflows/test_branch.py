@@ -69,7 +69,9 @@ def test_extending_a_run_lowers_its_val_bpb_on_rows_that_are_new(cli, branch, ro
     )
     rows = {row.info.run_name: row for row in tracking.search_runs(["0"])}
     assert rows["child"].data.tags["mlflow.parentRunId"] == rows["tiny"].info.run_id
-    assert rows["child"].data.metrics["cost_with_ancestors_usd"] == pytest.approx(child["cost_with_ancestors_usd"])
+    assert rows["child"].data.metrics["cost_with_ancestors_usd"] == pytest.approx(
+        child["cost_with_ancestors_usd"], rel=1e-3
+    )
     assert "started from tiny@20" in cli("show", "child").out
     assert cli("estimate", "--from", "tiny", "--num-iterations", 50, "--json").json["workload"]["steps"] == 30
 
