@@ -250,6 +250,7 @@ def slow_vm(cli, sky, monkeypatch):
 
 
 @pytest.mark.parametrize("text", ["climbmix", "own", "branch"])
+@pytest.mark.slow
 def test_after_a_launch_the_vm_downloads_and_packs_nothing(cli, sky, s3, slow_vm, home, monkeypatch, text):
     if text == "own":
         cli.settings["data"] = write(Path("own.jsonl"), saved("jsonl"))

@@ -50,6 +50,7 @@ def steps_taken(cli):
     return [event["step"] for event in cli.history().events("step")]
 
 
+@pytest.mark.slow
 def test_each_notice_and_signal_in_turn_ends_at_an_unbroken_runs_weights(cli, s3, vm, wipe, monkeypatch):
     cli.settings |= {"num_iterations": 12, "notice_wait_seconds": 0.2}
     for step, cloud in enumerate(("AWS", "GCP", "Azure", "SIGTERM"), 1):
@@ -174,6 +175,7 @@ def test_abandoned_uploads_are_cleaned_up_and_damage_is_passed_over(cli, s3, wip
     assert not s3.unfinished_uploads()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_the_store_would_not_take_resumes_from_the_local_disk(cli, s3, home, no_retries, monkeypatch):
     monkeypatch.setattr(checkpointer, "SAVE_PATIENCE_S", 0)
 

@@ -39,6 +39,7 @@ def test_an_s3_prefix_glob_or_object_gives_the_rows_of_a_local_file(cli, s3, exp
     assert cli.prepare(data="s3://no-such-bucket/text").refused("cannot be listed", "NoSuchBucket")
 
 
+@pytest.mark.slow
 def test_conversations_in_s3_or_a_data_set_are_those_of_a_local_file(cli, s3):
     cli.train(max_seq_len=64, num_iterations=1)
     rows, common = records("ShareGPT"), flags({"model": "tiny", "store": cli.settings["store"], "tracking": 0})

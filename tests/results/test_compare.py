@@ -121,6 +121,7 @@ def test_unfinished_runs_are_left_out(cli):
     assert cli("compare", "--plot", "plot.png").refused("nanochat reprice")
 
 
+@pytest.mark.slow
 def test_a_sweep_asks_does_only_what_is_unfinished_and_compares(cli):
     cli.settings |= {"run_name": None, "price_per_hour": 1}
     sweep = ("sweep", "--name", "s", "--vary", "unembedding-lr=0.008,0.8", "--seeds", "0,1", *flags(cli.settings))

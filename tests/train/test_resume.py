@@ -47,6 +47,7 @@ def test_stopping_at_each_step_in_turn_changes_nothing(cli, dtype):
     assert len(result["samples"]) == 5
 
 
+@pytest.mark.slow
 def test_three_epochs_of_a_tiny_corpus_resumed_at_each_boundary(cli, tmp_path):
     cli.settings |= {"data": write_corpus(tmp_path / "small", 24), "num_iterations": 18, "vocab_size": 280}
     expected = unbroken(cli)

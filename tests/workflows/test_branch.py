@@ -37,6 +37,7 @@ def rows_read(monkeypatch):
     return read
 
 
+@pytest.mark.slow
 def test_an_unchanged_branch_ends_with_its_parents_weights_through_a_kill_and_from_s3(cli, s3, branch, home):
     parent = cli.train(num_iterations=12, keep_every=3, save_every=1, price_per_hour=3600).json
     assert parent["kept_steps"] == [3, 6, 9, 12] and len(s3.checkpoints()) == 5
