@@ -14,7 +14,10 @@ from helpers import in_step, logged_steps, wait_for
 from nanochat.store.attempt import HEARTBEAT_S
 
 KILLS, STEPS = 50, 500
-SOON = "from nanochat.workflows import watchdog; watchdog.LAST_WORDS_S = 2\n"
+SOON = (
+    "from nanochat.workflows import watchdog; watchdog.LAST_WORDS_S = 2\n"
+    "from nanochat.store import attempt; attempt.BEATS_UNTIL_DEAD = 0\n"  # each predecessor has been killed
+)
 MISHAPS = {
     "none": "",
     "hang": in_step("state.step + 1", "state.step % 5 or time.sleep(3600)"),
