@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypedDict
 
@@ -27,7 +27,11 @@ from nanochat.text.tokenizer import Tokenizer
 FORMAT = 1
 MODEL, OPTIMIZER, TOKENIZER = "model.safetensors", "optimizer.safetensors", "tokenizer.json"
 META, MANIFEST = "meta.json", "manifest.json"
-FIRST_RELEASES_MODEL = "191f828d33e7a49cbfa889b97059ca00d94c151088cc337e54c3dbb5a939e14d"  # gpt.py at 1237d57
+# The checksums of gpt.py at 1237d57 and eef3ee6, whose checkpoints have no seeded probe.
+RELEASED_MODELS = (
+    "191f828d33e7a49cbfa889b97059ca00d94c151088cc337e54c3dbb5a939e14d",
+    "d6759ef05917ee073beae9934ee4bd59c54fcbff38ab1650108c7b2596e25561",
+)
 FILES = {MODEL, OPTIMIZER, TOKENIZER, META, MANIFEST}
 _DTYPE_CODES = {
     torch.float64: "F64",
@@ -197,15 +201,17 @@ class Checkpoint:
 
     def matches(self, probe: Callable[[], list[float]]) -> bool | None:
         """Whether today's code computes what the code that saved it did. None if there is no telling."""
-        if stored := self.meta().get("probe"):
-            seeded = self.meta().get("seeded_probe")
-            return agree(stored, probe()) and (not seeded or agree(seeded, seeded_probe(self.config())))
-        if (model_code := self.meta().get("model_code_sha256")) in (None, FIRST_RELEASES_MODEL):  # None if imported
-            return is_reference(self.config())
-        return model_code == model_code_sha256() or None
+        meta, config = self.meta(), self.config()
+        if meta.get("probe") and not agree(meta["probe"], probe()):
+            return False
+        if meta.get("probe") and meta.get("seeded_probe"):
+            return agree(meta["seeded_probe"], seeded_probe(config))
+        if meta.get("model_code_sha256") in (None, *RELEASED_MODELS):  # None if imported
+            return is_reference(replace(config, ngram_rows=0, key_offset=False))
+        return meta["model_code_sha256"] == model_code_sha256() or None
 
     def how_to_restore(self) -> str:
-        if "probe" not in self.meta():
+        if not self.meta().keys() & {"probe", "seeded_probe"}:
             return "Its run has no stored source, so check out the code that made it."
         return "Add --stored-code (in Python, stored_code=True) to use the code that made it."
 

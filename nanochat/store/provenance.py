@@ -1,6 +1,5 @@
 """Which code and which process made a result."""
 
-import hashlib
 import os
 import platform
 import re
@@ -10,10 +9,19 @@ from pathlib import Path
 from nanochat import __version__
 from nanochat.errors import StoreUnavailable, UserError
 from nanochat.store.history import AttemptLog, History
+from nanochat.store.imports import reached
 from nanochat.store.records import CodeVersion, Process
 from nanochat.store.requests import this_job
 from nanochat.store.run import Run
-from nanochat.store.source import PACKAGES, git, own_source, source_sha256, stored_source, training_source_sha256
+from nanochat.store.source import (
+    PACKAGES,
+    essence_sha256,
+    git,
+    own_source,
+    source_sha256,
+    stored_source,
+    training_source_sha256,
+)
 
 COMMIT_VARIABLE = "NANOCHAT_COMMIT"  # for a copy that has no .git; a + at its end marks uncommitted edits
 
@@ -62,8 +70,9 @@ def check_same_code(run: Run, history: History) -> None:
 
 
 def model_code_sha256() -> str:
-    """All that the first release's checkpoints say of their mathematics."""
-    return hashlib.sha256(own_source()["nanochat/model/gpt.py"]).hexdigest()
+    """Of gpt.py and all that it imports."""
+    files = own_source()
+    return essence_sha256(reached(["nanochat/model/gpt.py"], files, files.get, generous=True))
 
 
 @cache

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
 
 from nanochat import checkpoint
@@ -193,10 +194,8 @@ class CheckpointStore:
         attempt, started = self._attempt, time.perf_counter()
         files: dict[str, bytes | memoryview] = {name: snapshot.file for name, snapshot in snapshots.items()}
         meta = self._meta | {"step": step}
-        try:
+        with suppress(Exception):  # a model that runs only on a GPU is known by its source instead
             meta["probe"] = self._prober(snapshots[checkpoint.MODEL].tensors)
-        except Exception as error:  # an edit that runs only on a GPU must not cost the run its checkpoints
-            log.warning("The model does not run on a CPU, so its checkpoints will not notice edits: %s", error)
         files |= {checkpoint.TOKENIZER: self._tokenizer_json, checkpoint.META: json_bytes(meta)}
         target = checkpoint.checkpoint_at(attempt.run.store, attempt.run.folder, attempt.number, step)
 

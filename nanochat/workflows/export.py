@@ -1,6 +1,5 @@
 """A model for transformers or for MLflow, with the source that computes it."""
 
-import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,13 +15,11 @@ from nanochat.model import gpt
 from nanochat.model.probe import probe
 from nanochat.store.records import CheckpointMeta
 from nanochat.store.run import Run
-from nanochat.store.source import Files, essence_sha256, own_source
+from nanochat.store.source import Files, own_source
 from nanochat.store.storage import locked
 from nanochat.tracking.mlflow import model as mlflow_model
 from nanochat.tracking.mlflow.view import MlflowView
 from nanochat.workflows.models import from_newest_whole, locate, model_source, stand_in_run, stored_model
-
-log = logging.getLogger(__name__)
 
 
 def export_hugging_face(name: str, store: str | None, stored_code: bool, folder: Path) -> float:
@@ -69,24 +66,19 @@ def check_can_log(execution: Execution) -> None:
 
 def _read(name: str, store: str | None, stored_code: bool) -> tuple[Run | None, Portable]:
     run, _ = locate(name, store)
-    return from_newest_whole(name, store, partial(_with_stored_code if stored_code else _with_own_code, run))
+    return from_newest_whole(name, store, partial(_with_stored_code, run) if stored_code else _with_own_code)
 
 
-def _with_own_code(run: Run | None, source: Checkpoint) -> Portable:
+def _with_own_code(source: Checkpoint) -> Portable:
     """Today's code, so long as it computes what the run's did. A store's code never runs unasked."""
-    name, theirs = source.meta()["run"], None
-    with suppress(UserError):  # damaged or absent, which matters only if it is needed
-        theirs = model_source(run, source)
-    remedy = "Add --stored-code to run and ship the code that the run stored." if theirs else source.how_to_restore()
-    try:
+    with suppress(OtherCode):
         portable = _portable(source, gpt.GPT(source.config()), own_source())
-    except OtherCode:
-        portable = None
-    if not (portable and source.matches(partial(probe, portable.model))):
-        raise UserError(f"The model's code has changed since {name} was trained, so it cannot go with it. {remedy}")
-    if theirs and essence_sha256(theirs) != essence_sha256(bundle(own_source(), gpt.__name__).originals):
-        log.warning("The model's code has changed since %s was trained, but agrees on a short input. %s", name, remedy)
-    return portable
+        if source.matches(partial(probe, portable.model)):
+            return portable
+    raise UserError(
+        f"The model's code has changed since {source.meta()['run']} was trained, so it cannot go with it. "
+        + source.how_to_restore()
+    )
 
 
 def _with_stored_code(run: Run | None, source: Checkpoint) -> Portable:

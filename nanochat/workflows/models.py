@@ -112,7 +112,7 @@ def stored_model(package: str | None, source: Checkpoint) -> GPT:
     stored, meta = importlib.import_module(".model_gpt", package), source.meta()
     model: GPT = stored.GPT(stored.ModelConfig(**meta["model"]))
     source.load_into(MODEL, model.state_dict())
-    if not agree(meta["probe"], probe(model)):
+    if "probe" in meta and not agree(meta["probe"], probe(model)):
         raise UserError(
             f"The stored code no longer computes what {meta['run']} did. Install the packages that trained it."
         )

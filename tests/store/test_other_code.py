@@ -226,3 +226,21 @@ def test_an_edit_is_noticed_however_little_the_weights_feel_it(cli, monkeypatch)
     cli.train(matrix_lr=0)  # each MLP still gives zero
     monkeypatch.setattr(gpt.MLP, "forward", gelu)
     assert cli(*tuning()).refused("--stored-code", "--mix-code")
+
+
+def test_an_edit_that_shows_only_late_in_a_row_is_noticed(cli, monkeypatch):
+    cli.train(max_seq_len=128, device_batch_size=1, num_iterations=1)
+    real = gpt.rotary_angles
+    monkeypatch.setattr(gpt, "rotary_angles", lambda positions, *rest: real(positions.clamp_max(100), *rest))
+    assert cli("chat", "--model", "tiny", "--prompt", "a").refused("--stored-code", "--mix-code")
+    assert cli("export", "out", "--model", "tiny", "--format", "hf").refused("--stored-code")
+
+
+def test_a_model_that_cannot_be_probed_is_known_by_all_of_its_source(cli, checkout, monkeypatch):
+    monkeypatch.setattr("nanochat.model.probe.probe", lambda *arguments: 1 / 0)
+    cli.train(num_iterations=1)
+    chat = "chat", "--model", "tiny", "--prompt", "a", "--max-tokens", 1
+    checkout.edit(GPT, "import math\n", "import math  # a comment\n")
+    assert cli(*chat).code == 0
+    checkout.edit("nanochat/model/attention.py", "distance <= window", "distance < window")
+    assert cli(*chat).refused("may have changed", "--stored-code", "--mix-code")
