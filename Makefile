@@ -19,7 +19,7 @@ install: .venv/installed
 # SkyPilot holds back packages that MLflow needs, so the tests that parse sky/ give it its own environment.
 .venv/sky/installed: | .venv/installed
 	"$(BIN)/uv" venv --quiet --allow-existing --python "$(BIN)/python" .venv/sky
-	"$(BIN)/uv" pip install --quiet --python .venv/sky skypilot==0.14.1
+	"$(BIN)/uv" pip install --quiet --python .venv/sky "skypilot[aws]==0.14.1"
 	touch $@
 
 # `sky` must find the `aws` command, so it starts through a script that puts its own environment first on PATH.

@@ -17,6 +17,7 @@ dependencies:
       - numpy==2.4.6
       - psutil==7.2.2
       - pyarrow==26.0.1
+      - python-dotenv==1.2.5
       - PyYAML==6.0.5
       - requests==2.34.2
       - rich==15.0.0

@@ -1,14 +1,14 @@
 """Projected time and dollars of a run that has not happened."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from costs.ledger import dollars, total
+from costs.ledger import CONTROLLER_IDLE_S, Overheads, dollars, total
 from costs.prices import Offer, is_card
 from costs.saving import CRASHES_PER_HOUR, NOTICE_S, USUAL_INTERVAL_S, Saving
-from costs.transfer import route
+from costs.transfer import NOT_METERED, route
 
 # The community's d12 baseline, not reproduced by us: dense bf16 peak, and MFU with and without short windows.
 # On the A100 only full windows were published.
@@ -28,7 +28,6 @@ TOKENIZER_CHARS_PER_S = {"vm": 25e6, "own": 10e6}  # the second is near what two
 PACKED_TOKENS_PER_S = {"vm": 8e6, "own": 3e6}
 MANY_GPU_EFFICIENCY = 0.9
 EVAL_SHARE = 1 / 3  # of a training token's time: no backward pass
-CONTROLLER_PER_HOUR, CONTROLLER_IDLE_S = 0.25, 600.0  # a managed job's, by SkyPilot's documentation
 COMPILE_CACHE_BYTES = 5e7
 ALIKE_WITHIN = 4  # times the FLOPs a token; a model further off says little of this one's speed
 
@@ -57,6 +56,7 @@ class Workload:
     saves_by_step: int = 0  # before the last
     text: TextWork = TextWork()
     projected_flops_per_s: float | None = None  # on one H100, if the projection covers these settings
+    overheads: Overheads = field(default_factory=Overheads)
 
 
 @dataclass(frozen=True)
@@ -143,14 +143,17 @@ def project(
     transfer_usd = way.dollars(sent, fetched)
 
     wall_s = sum(parts.values())
-    controller_usd = (wall_s + CONTROLLER_IDLE_S) / 3600 * CONTROLLER_PER_HOUR if cloud else 0.0
+    overheads = Overheads(0, 0) if cloud in NOT_METERED else work.overheads
+    controller_usd = (wall_s + CONTROLLER_IDLE_S) / 3600 * overheads.controller_per_hour
+    disk_usd = wall_s / 3600 * overheads.disk_per_hour
     return {
         "step_s": round(work.batch_tokens * token_s, 12),
         "wall_s": wall_s,
-        "cost_usd": total([dollars(wall_s, price), transfer_usd or 0.0, controller_usd]),
+        "cost_usd": total([dollars(wall_s, price), transfer_usd or 0.0, disk_usd, controller_usd]),
         "transfer_usd": transfer_usd,
         "transfer_gb": (sent + fetched) / 1e9 if cloud else 0.0,
         "transfer_source": way.source,
+        "disk_usd": disk_usd,
         "controller_usd": controller_usd,
         "price_per_hour": price,
         "lost_usd": dollars(parts["lost"], price),
@@ -169,8 +172,14 @@ def _with_retries(seconds: float, rate: float) -> float:
 def estimate(
     work: Workload, offers: Sequence[Offer], measured: Sequence[Speed], preemptions_per_hour: float
 ) -> list[dict[str, Any]]:
-    """A row for each offer and market, and for each machine that was measured. `measured` has the most apt first."""
-    rows = [*_offered(work, offers, measured, preemptions_per_hour)]
+    """A row for each kind of machine and market, in its cheapest region, and for each machine that was measured."""
+    rows: list[dict[str, Any]] = []
+    for market in ("spot", "on-demand"):
+        priced = sorted(
+            (each for each in offers if each.price(market) is not None), key=lambda each: each.price(market) or 0
+        )
+        cheapest = {offer.key: offer for offer in reversed(priced)}
+        rows += filter(None, (quote(work, each, market, measured, preemptions_per_hour) for each in cheapest.values()))
     for hardware, gpus in dict.fromkeys((speed.hardware, speed.gpus) for speed in measured):
         speed = next(each for each in measured if (each.hardware, each.gpus) == (hardware, gpus))
         where = {"cloud": "yours", "gpu": hardware, "gpus": gpus, "market": "as measured", "price_source": "that run's"}
@@ -178,30 +187,21 @@ def estimate(
     return sorted(rows, key=lambda row: (row["cost_usd"] is None, row["cost_usd"] or 0, row["wall_s"]))
 
 
-def _offered(
-    work: Workload, offers: Sequence[Offer], measured: Sequence[Speed], preemptions: float
-) -> Iterator[dict[str, Any]]:
-    for offer in offers:
-        assumed = projected_speed(offer.gpu, offer.gpus, work) or published_speed(offer.gpu, offer.gpus, work)
-        own = [each for each in measured if is_card(offer.gpu, each.hardware)]
-        if assumed:
-            own = [
-                each for each in own if 1 / ALIKE_WITHIN <= each.flops_per_token / work.flops_per_token <= ALIKE_WITHIN
-            ]
-        speed = _on_gpus(min(own, key=lambda each: each.gpus != offer.gpus), offer.gpus) if own else assumed
-        for market, price in (("spot", offer.spot), ("on-demand", offer.on_demand)):
-            if speed and price is not None:
-                where = {
-                    "cloud": offer.cloud,
-                    "gpu": offer.gpu,
-                    "gpus": offer.gpus,
-                    "market": market,
-                    "price_source": offer.source,
-                }
-                on_vm = replace(
-                    speed, setup_s=max(speed.setup_s, VM_SETUP_S), compile_s=max(speed.compile_s, COMPILE_S)
-                )
-                yield where | project(work, on_vm, price, preemptions if market == "spot" else 0, offer.cloud)
+def quote(
+    work: Workload, offer: Offer, market: str, measured: Sequence[Speed], preemptions_per_hour: float
+) -> dict[str, Any] | None:
+    """None if no price or no speed is known. `measured` has the most apt first."""
+    assumed = projected_speed(offer.gpu, offer.gpus, work) or published_speed(offer.gpu, offer.gpus, work)
+    own = [each for each in measured if is_card(offer.gpu, each.hardware)]
+    if assumed:
+        own = [each for each in own if 1 / ALIKE_WITHIN <= each.flops_per_token / work.flops_per_token <= ALIKE_WITHIN]
+    speed = _on_gpus(min(own, key=lambda each: each.gpus != offer.gpus), offer.gpus) if own else assumed
+    if not speed or offer.price(market) is None:
+        return None
+    where = {name: getattr(offer, name) for name in ("cloud", "region", "instance_type", "gpu", "gpus")}
+    on_vm = replace(speed, setup_s=max(speed.setup_s, VM_SETUP_S), compile_s=max(speed.compile_s, COMPILE_S))
+    bill = project(work, on_vm, offer.price(market), preemptions_per_hour * (market == "spot"), offer.cloud)
+    return where | {"market": market, "price_source": offer.dated_source} | bill
 
 
 def _on_gpus(speed: Speed, gpus: int) -> Speed:

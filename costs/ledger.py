@@ -5,7 +5,21 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 PARTS = ("setup", "data", "compile", "training", "evaluation", "checkpointing", "lost")
-LEFT_OUT = "the idle minutes before teardown, a jobs controller, disks and storage, and AWS's first-hour refund"
+LEFT_OUT = "a VM's minutes before the trainer's first word and after its last, storage, and AWS's first-hour refund"
+CONTROLLER_PER_HOUR, CONTROLLER_IDLE_S = 0.25, 600.0  # a managed job's, by SkyPilot's documentation
+DISK_PER_GB_HOUR = 0.12 / 730  # an assumption: these clouds list an SSD at 7 to 17 cents a month
+
+
+@dataclass(frozen=True)
+class Overheads:
+    """What a cloud bills beside the machine itself."""
+
+    controller_per_hour: float = CONTROLLER_PER_HOUR  # jobs that are launched together each have a share
+    disk_gb: float = 100
+
+    @property
+    def disk_per_hour(self) -> float:
+        return self.disk_gb * DISK_PER_GB_HOUR
 
 
 @dataclass(frozen=True)
@@ -20,6 +34,9 @@ class Entry:
     price_per_gb: float | None = 0.0
     fetched_gb: float = 0.0  # the part that has a rate of its own
     price_per_gb_fetched: float | None = 0.0
+    disk_per_hour: float = 0.0
+    controller_per_hour: float = 0.0
+    controller_alone_s: float = 0.0  # its wait for this attempt's machine, and its idle time after the job
 
     @property
     def wall_s(self) -> float:
@@ -30,6 +47,14 @@ class Entry:
         return sum(gb * rate for gb, rate in self._directions() if rate)
 
     @property
+    def disk_usd(self) -> float:
+        return self.wall_s / 3600 * self.disk_per_hour * self.nodes
+
+    @property
+    def controller_usd(self) -> float:
+        return (self.wall_s + self.controller_alone_s) / 3600 * self.controller_per_hour
+
+    @property
     def unpriced_gb(self) -> float:
         return sum(gb for gb, rate in self._directions() if rate is None)
 
@@ -38,7 +63,8 @@ class Entry:
 
     @property
     def cost_usd(self) -> float | None:
-        return total([dollars(self.wall_s, self.price_per_hour, self.nodes), self.transfer_usd])
+        machines = dollars(self.wall_s, self.price_per_hour, self.nodes)
+        return total([machines, self.transfer_usd, self.disk_usd, self.controller_usd])
 
 
 class Part(TypedDict):
@@ -52,6 +78,8 @@ class Statement(TypedDict):
     parts: dict[str, Part]
     transfer_gb: float
     transfer_usd: float
+    disk_usd: float
+    controller_usd: float
     unpriced_gb: float  # transfer at an unknown rate, which the cost leaves out
     on_demand_usd: float | None
     saving_usd: float | None
@@ -68,10 +96,10 @@ def total(amounts: Iterable[float | None]) -> float | None:
 
 
 def statement(entries: Sequence[Entry]) -> Statement:
-    """Time and dollars by part; with `transfer_usd`, the parts sum to the whole."""
+    """Time and dollars by part; with the transfer, the disk and the controller, the parts sum to the whole."""
     cost, transfer = total(entry.cost_usd for entry in entries), sum(entry.transfer_usd for entry in entries)
     on_demand = total(
-        total([dollars(e.wall_s - e.seconds.get("lost", 0), e.on_demand_per_hour, e.nodes), e.transfer_usd])
+        total([dollars(e.wall_s - e.seconds.get("lost", 0), e.on_demand_per_hour, e.nodes), e.transfer_usd, e.disk_usd])
         for e in entries
     )
     return {
@@ -88,6 +116,8 @@ def statement(entries: Sequence[Entry]) -> Statement:
         },
         "transfer_gb": sum(entry.transfer_gb for entry in entries),
         "transfer_usd": transfer,
+        "disk_usd": sum(entry.disk_usd for entry in entries),
+        "controller_usd": sum(entry.controller_usd for entry in entries),
         "unpriced_gb": sum(entry.unpriced_gb for entry in entries),
         "on_demand_usd": on_demand,
         "saving_usd": None if cost is None or on_demand is None else on_demand - cost,

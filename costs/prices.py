@@ -1,18 +1,20 @@
-"""The table of machine prices: the user's file, then a refreshed catalog, then the one shipped here."""
+"""Machine prices: from the user's file, else from SkyPilot's catalog, else from the table that is shipped here."""
 
 import csv
 import io
 import math
 import re
-import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import astuple, dataclass, fields
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from pathlib import Path
 
-SHIPPED = Path(__file__).with_name("prices.csv")
+SHIPPED, CATALOG = Path(__file__).with_name("prices.csv"), "SkyPilot's catalog"
 GPU_MEMORY_GB = {"A100": 42, "A100-80GB": 85, "H100": 85, "H200": 150, "B200": 191, "L40S": 48, "L4": 24}
+
+# GCP's catalog prices a GPU and its machine apart, and only these machines take these GPUs.
+GCP_HOSTS = {"A100": "a2-highgpu-{}g", "A100-80GB": "a2-ultragpu-{}g", "H100": "a3-highgpu-{}g"}
 
 
 class BadPrices(ValueError):
@@ -21,29 +23,44 @@ class BadPrices(ValueError):
 
 @dataclass(frozen=True)
 class Offer:
+    """Dollars an hour for one machine. An empty region or type stands for any."""
+
     cloud: str
+    region: str
     instance_type: str
     gpu: str
     gpus: int
     on_demand: float | None
     spot: float | None
+    date: str
     source: str
 
     @property
     def key(self) -> tuple[str, str, int]:
         return self.cloud, self.gpu, self.gpus
 
+    @property
+    def dated_source(self) -> str:
+        return f"{self.date}, {self.source}" if self.date else self.source
+
+    def price(self, market: str | None) -> float | None:
+        return {"spot": self.spot, "on-demand": self.on_demand}.get(str(market))
+
 
 COLUMNS = [column.name for column in fields(Offer)]
 
 
-def load_offers(overrides: Sequence[Path], read_text: Callable[[Path], str]) -> list[Offer]:
-    """Of the rows for one cloud, GPU and count, the first file's stands. Files that do not exist are skipped."""
-    offers: dict[tuple[str, str, int], Offer] = {}
-    for path in (*overrides, SHIPPED):
-        for offer in read_offers(path, read_text(path)) if path.exists() else ():
-            offers.setdefault(offer.key, offer)
-    return list(offers.values())
+def merged(*tables: Iterable[Offer]) -> list[Offer]:
+    """For each cloud, GPU and count, the rows of the first table that has any."""
+    offers: list[Offer] = []
+    for table in tables:
+        known = {offer.key for offer in offers}
+        offers += (offer for offer in table if offer.key not in known)
+    return offers
+
+
+def shipped_offers() -> list[Offer]:
+    return read_offers(SHIPPED, SHIPPED.read_text())
 
 
 def read_offers(path: Path, text: str) -> list[Offer]:
@@ -60,8 +77,9 @@ def read_offers(path: Path, text: str) -> list[Offer]:
             row = defaultdict(str, zip(names, cells, strict=False))
             if not (row["cloud"] and row["gpu"] and (count := re.fullmatch(r"([1-9][0-9]{0,3})(\.0*)?", row["gpus"]))):
                 raise ValueError("it needs a cloud, a gpu, and a whole number of gpus")
-            machine = row["cloud"].lower(), row["instance_type"], row["gpu"].upper(), int(count[1])
-            offers.append(Offer(*machine, _price(row["on_demand"]), _price(row["spot"]), row["source"] or str(path)))
+            machine = row["cloud"].lower(), row["region"], row["instance_type"], row["gpu"].upper(), int(count[1])
+            prices = _price(row["on_demand"]), _price(row["spot"])
+            offers.append(Offer(*machine, *prices, row["date"], row["source"] or str(path)))
     except (ValueError, csv.Error) as error:
         raise BadPrices(
             f"{path}, line {rows.line_num}: {error}. Use the columns {','.join(COLUMNS)}, "
@@ -70,45 +88,37 @@ def read_offers(path: Path, text: str) -> list[Offer]:
     return offers
 
 
-def format_offers(offers: Iterable[Offer]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text).writerows([COLUMNS, *map(astuple, offers)])
-    return text.getvalue().encode()
+def read_catalog(path: Path) -> list[Offer]:
+    """From one of SkyPilot's CLOUD/vms.csv files. A job may land in any zone, so a region has its dearest's price."""
+    cloud, date = path.parent.name, str(datetime.fromtimestamp(path.stat().st_mtime, UTC).date())
+    zones: dict[tuple[str, str, str, int], list[list[float]]] = defaultdict(list)
+    try:
+        rows = list(csv.DictReader(io.StringIO(path.read_text(encoding="utf-8"), newline="")))
+        hosts = {(row["InstanceType"], row.get("AvailabilityZone")): row for row in rows}
+        for row in rows:
+            if (gpu := row["AcceleratorName"]) not in GPU_MEMORY_GB or (
+                gpus := int(float(row["AcceleratorCount"]))
+            ) < 1:
+                continue
+            parts, kind = [row], row["InstanceType"]
+            if not kind:
+                kind = GCP_HOSTS.get(gpu, "?").format(gpus)
+                parts.append(hosts.get((kind, row.get("AvailabilityZone")), {}))
+            prices = [sum(float(part.get(name) or "nan") for part in parts) for name in ("Price", "SpotPrice")]
+            zones[row["Region"], kind, gpu, gpus].append(prices)
+    except (ValueError, KeyError, TypeError, csv.Error) as error:
+        raise BadPrices(
+            f"{path} is not a SkyPilot catalog ({error!r}). Delete it, and run `nanochat prices --refresh`."
+        ) from error
 
+    def dearest(prices: Iterable[float]) -> float | None:
+        return max((round(price, 4) for price in prices if price > 0), default=None)  # 0 and NaN mean "not sold"
 
-def read_catalog(folder: Path, gpus: Sequence[str]) -> list[Offer]:
-    """From SkyPilot's CLOUD/vms.csv files: for each GPU and count, the cheapest type, at its median over zones."""
-    offers: dict[tuple[str, str, int], Offer] = {}
-    for path in sorted(folder.glob("*/vms.csv")):
-        machines, found = defaultdict(list), []
-        date = datetime.fromtimestamp(path.stat().st_mtime, UTC).date()
-        try:
-            for row in csv.DictReader(io.StringIO(path.read_text(encoding="utf-8"), newline="")):
-                # A row with no instance type prices the GPU without its machine, as on GCP.
-                if (
-                    row.get("InstanceType")
-                    and row.get("AcceleratorName") in gpus
-                    and float(row["AcceleratorCount"]) >= 1
-                ):
-                    machines[row["InstanceType"], row["AcceleratorName"], int(float(row["AcceleratorCount"]))].append(
-                        row
-                    )
-            for machine, rows in machines.items():
-                prices = (
-                    [price for row in rows if (price := _price(row.get(name) or ""))] for name in ("Price", "SpotPrice")
-                )
-                on_demand, spot = (round(statistics.median(each), 4) if each else None for each in prices)
-                found.append(
-                    Offer(path.parent.name, *machine, on_demand, spot, f"SkyPilot catalog of {date}, median of zones")
-                )
-        except (ValueError, KeyError, TypeError, csv.Error) as error:
-            raise BadPrices(
-                f"{path} is not a SkyPilot catalog ({error}). Delete it, and let SkyPilot fetch it again."
-            ) from error
-        for offer in sorted(found, key=lambda offer: offer.on_demand or math.inf):
-            if offer.on_demand or offer.spot:
-                offers.setdefault(offer.key, offer)
-    return list(offers.values())
+    offers = [
+        Offer(cloud, *machine, dearest(each[0] for each in prices), dearest(each[1] for each in prices), date, CATALOG)
+        for machine, prices in zones.items()
+    ]
+    return [offer for offer in offers if offer.on_demand or offer.spot]
 
 
 def is_card(gpu: str, hardware: str) -> bool:

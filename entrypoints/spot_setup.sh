@@ -2,8 +2,16 @@
 # A spot VM's set-up: the pinned environment from wheels alone, and a check of driver and GPU.
 set -euo pipefail
 fail() { echo "error: $*" >&2; exit 2; }
+trap '(($? != 75)) || exit 1' EXIT  # 75 would have SkyPilot try again without end
 export PATH="$HOME/.local/bin:$PATH"  # where SkyPilot keeps uv
 venv="$HOME/nanochat-venv"
+
+# SkyPilot has no switch to keep these clouds' keys off a VM. A cluster's home may be the user's own, and is left alone.
+if [[ ${SKYPILOT_CLUSTER_INFO:-} =~ \"cloud\":\ *\"(AWS|GCP|Azure|Nebius)\" ]]; then
+  rm -rf ~/.config/{cudo,doctl,mithril} ~/.{cloudflare,coreweave,fluidstack,hyperbolic,ibm,lambda_cloud,paperspace} \
+    ~/.{prime,runpod,scp,seeweb_cloud,shadeform,vastdata,verda,vsphere,yotta}
+  [[ ${SETTINGS:-} == *hf:* ]] || rm -f ~/.cache/huggingface/token
+fi
 
 needs_gpu=1
 [[ " ${SETTINGS:-} " =~ \ --device[=\ ]+cpu\  ]] && needs_gpu=

@@ -28,12 +28,12 @@ class RankLost(RunFailed):
 
 
 class Diverged(RunFailed):
-    """A loss, weight or score that is not finite."""
+    """A loss that has blown up, or a weight or score that is not finite."""
 
     @classmethod
     def at(cls, what: str, step: int) -> "Diverged":
         return cls(
-            f"{what} is not finite at step {step}, so the run has failed. Its last good checkpoint, if it made one, "
+            f"{what} at step {step}, so the run has failed. Its last checkpoint, if it made one, "
             "is kept. Lower the learning rates or review your change to the model, and start under a new name."
         )
 

@@ -11,7 +11,6 @@ resources:
     - {infra: gcp, accelerators: "A100:1"}
     - {infra: gcp, accelerators: "A100-80GB:1"}
     - {infra: azure, accelerators: "A100-80GB:1"}
-  # The price table has no spot price for: azure
   job_recovery:
     recover_on_exit_codes: [75]
   autostop: {idle_minutes: 1, down: true, wait_for: jobs}
@@ -25,6 +24,18 @@ envs:
   MLFLOW_TRACKING_URI: ""  # empty: bring the run home with `nanochat sync --store s3`
   MARKET: spot             # for the price, on clouds that do not say; on-demand with --no-use-spot
   TIME_LIMIT: 30m          # for each attempt
+  WAIT_LIMIT: 30m          # for a managed job to get a machine, each time that it needs one
+  JOB_LIMIT: 24h           # for a managed job in all; `nanochat launch` lowers it to what the limit pays for
 
 setup: timeout 20m bash entrypoints/spot_setup.sh
 run: exec bash entrypoints/spot_run.sh
+
+# SkyPilot would retry a managed job for ever, so its controller cancels it at these limits.
+event_callback: |
+  sky="${SKY_RUNTIME_DIR:-$HOME}/.sky"; state="$sky/nanochat-job-$JOB_ID"; now="$JOB_STATUS $$ $RANDOM"
+  cancel_after() { (set -m; nohup sh -c 'sleep "$1"; grep -Eq "$2" "$3" && touch "$4"' - "$@" "$state" "$sky/signals/$JOB_ID" </dev/null >/dev/null 2>&1 &); }
+  echo "$now" >"$state"
+  case $JOB_STATUS in
+    SUBMITTED) cancel_after "${JOB_LIMIT:-24h}" '^(START|RECOVER)' ;;
+    STARTING | RECOVERING) cancel_after "${WAIT_LIMIT:-30m}" "^$now" ;;
+  esac

@@ -56,6 +56,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("NANOCHAT_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("SKY_RUNTIME_DIR", str(tmp_path))  # not the prices that this machine's SkyPilot has
     monkeypatch.chdir(tmp_path)
     return tmp_path / "home"
 

@@ -292,3 +292,9 @@ def in_step(step, statement):
         "    return real(state, *rest)\n"
         "loop.train_step = train_step\n"
     )
+
+
+def problems(result):
+    """Those for which a launch was refused."""
+    assert result.code == 2 and "Traceback" not in result.err, result.err
+    return json.loads(result.out)["problems"]

@@ -18,6 +18,8 @@ def hub_server(corpus, monkeypatch):
             body = (corpus / ("shard_09999.parquet" if "6542" in name else "shard_00000.parquet")).read_bytes()
             if self.faults[:1] == [429]:
                 return self.reply(self.faults.pop(0), headers={"RateLimit": '"resolvers";r=0;t=0'})
+            if self.faults[:1] == ["hang up"]:
+                raise ConnectionError(self.faults.pop(0))
             if "/resolve/" in self.path:
                 stated = {"X-Linked-ETag": f'"{hashlib.sha256(body).hexdigest()}"', "X-Linked-Size": len(body)}
                 cdn = f"http://localhost:{self.server.server_port}/cdn/{name}"

@@ -2,11 +2,14 @@
 
 import contextlib
 import http.client
+import json
 import os
+import re
 import sys
 import time
 import uuid
-from urllib.parse import urlparse
+from fnmatch import fnmatchcase
+from urllib.parse import parse_qs, unquote, urlparse
 
 import boto3
 import requests
@@ -21,6 +24,45 @@ def moto_server():
     return server_process([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port)
 
 
+class Iam:
+    """Holds each key that has a policy to it, and a federation token to the policy that it was asked with."""
+
+    def __init__(self):
+        self.policies, self.used, self.denied = {}, set(), []
+
+    def note_token(self, request, reply):
+        if request.startswith(b"Action=GetFederationToken") and (key := re.search(b"<AccessKeyId>(.*?)<", reply)):
+            self.policies[key[1].decode()] = json.loads(parse_qs(request.decode())["Policy"][0])
+
+    def allows(self, method, path, headers, body):
+        key, service = re.search(r"Credential=([^/]+)/\d+/[^/]*/([^/]+)", headers["Authorization"]).groups()
+        if key not in self.policies:
+            return True
+        action, resource = self._s3(method, path) if service == "s3" else (self._query(service, body), "*")
+        self.used.add(action)
+        for statement in self.policies[key]["Statement"]:
+            resources = statement["Resource"] if isinstance(statement["Resource"], list) else [statement["Resource"]]
+            if action in statement["Action"] and any(fnmatchcase(resource, each) for each in resources):
+                return True
+        self.denied.append((action, resource))
+        return False
+
+    def _query(self, service, body):
+        return f"{service}:{parse_qs(body.decode())['Action'][0]}"
+
+    def _s3(self, method, path):
+        place, query = unquote(urlparse(path).path).strip("/"), parse_qs(urlparse(path).query, keep_blank_values=True)
+        if "/" in place:
+            deletes = "AbortMultipartUpload" if "uploadId" in query else "DeleteObject"
+            action = {"GET": "GetObject", "HEAD": "GetObject", "DELETE": deletes}.get(method, "PutObject")
+        elif method == "PUT":
+            settings = {"publicAccessBlock": "PutBucketPublicAccessBlock", "lifecycle": "PutLifecycleConfiguration"}
+            action = settings[next(iter(query))] if query else "CreateBucket"
+        else:
+            action = "ListBucketMultipartUploads" if "uploads" in query else "ListBucket"
+        return f"s3:{action}", f"arn:aws:s3:::{place}"
+
+
 class Gateway(contextlib.ExitStack):
     """`fault(method, path)` gives None, a status, "hang up", "lose reply", "cut short", "drip", or seconds to wait."""
 
@@ -28,6 +70,7 @@ class Gateway(contextlib.ExitStack):
         super().__init__()
         self.upstream, self.bucket, self.requests = upstream, f"test-{uuid.uuid4().hex}", []
         self.heal()
+        self.iam = Iam()
         requests.post(f"{upstream}/moto-api/reset", timeout=60)  # an account has one default bucket
         keys = {name.lower(): value for name, value in KEYS.items()}
         self.client = boto3.Session().client("s3", "us-east-1", endpoint_url=upstream, **keys)
@@ -64,6 +107,8 @@ class Gateway(contextlib.ExitStack):
                     raise ConnectionError("the client has gone")
                 gateway.requests.append((self.command, self.path, dict(self.headers)))
                 fault = gateway.fault(self.command, self.path)
+                if not gateway.iam.allows(self.command, self.path, self.headers, body):
+                    return self.reply(403, b"<Error><Code>AccessDenied</Code></Error>")
                 if isinstance(fault, int):
                     return self.reply(fault)
                 if fault == "drip":  # often enough that no read times out
@@ -79,6 +124,7 @@ class Gateway(contextlib.ExitStack):
                     response = connection.getresponse()
                     content = response.read()
                     connection.close()
+                    gateway.iam.note_token(body, content)
                 if fault in ("hang up", "lose reply"):
                     raise ConnectionError(fault)
                 own = ("connection", "transfer-encoding", "date", "server")

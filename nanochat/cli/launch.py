@@ -11,7 +11,8 @@ from nanochat.cli.flags import (
     launch_switches,
     read_settings,
 )
-from nanochat.cloud.skypilot import Task, checkout
+from nanochat.spot.skypilot import checkout
+from nanochat.spot.task import Task
 from nanochat.tracking.terminal import Terminal
 from nanochat.workflows.points import Point
 
@@ -28,6 +29,6 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     vars(arguments).update({"store": task.store} | vars(arguments), preset=arguments.preset or task.preset)
     experiment, execution = read_settings(arguments)
     point = Point(execution.run_name or "", given_flags(arguments), experiment, execution)
-    from nanochat.workflows.launch import launch
+    from nanochat.spot.launch import launch
 
     return launch([point], task, arguments.stop, terminal, only_check=arguments.check, **launch_switches(arguments))

@@ -49,7 +49,7 @@ NEED_NO_CACHES = ("store", "show", "sync", "ui", "chat", "serve")  # and may run
 GROUPS = {
     "train": "train launch sweep speedrun plan prepare",
     "watch and keep house": "runs show stop sync report rm store",
-    "compare and cost": "ui compare code estimate prices reprice",
+    "compare and cost": "ui compare code estimate budget prices reprice",
     "use a model": "eval sft chat serve import_ export",
     "check a machine": "doctor bench",
 }

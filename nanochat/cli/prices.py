@@ -1,37 +1,28 @@
-"""Show the table of machine prices, or refresh it from SkyPilot's catalog."""
+"""Show the prices of machines and of transfer."""
 
 import argparse
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from costs.prices import COLUMNS, GPU_MEMORY_GB, BadPrices, format_offers, read_catalog
+from costs.prices import COLUMNS
 from costs.transfer import route
-from nanochat.config import home, user_path
-from nanochat.errors import UserError
+from nanochat.cli.flags import add_switch
+from nanochat.config import home
+from nanochat.errors import RunFailed
 from nanochat.results.figures import figure
-from nanochat.store.storage import LocalStore
+from nanochat.spot.skypilot import refresh_catalog
 from nanochat.tracking.terminal import Terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--refresh", nargs="?", const="~/.sky/catalogs/v8", metavar="FOLDER", help="read SkyPilot's catalog"
-    )
+    add_switch(parser, "--refresh", "first have SkyPilot update its catalog, as `launch` does")
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
-    from nanochat.workflows.pricing import REFRESHED_TABLE, USERS_TABLE, offers
+    from nanochat.workflows.pricing import USERS_TABLE, offers
 
-    if arguments.refresh:
-        try:
-            found = read_catalog(user_path(arguments.refresh), list(GPU_MEMORY_GB))
-        except BadPrices as error:
-            raise UserError(str(error)) from error
-        if not found:
-            raise UserError(
-                f"{arguments.refresh} has no CLOUD/vms.csv with GPU prices. `sky launch --dryrun` fetches them."
-            )
-        LocalStore(home()).write(REFRESHED_TABLE, format_offers(found))
+    if arguments.refresh and not refresh_catalog():
+        raise RunFailed("SkyPilot could not update its catalog. `sky gpus list H100` says why.")
     rows = [asdict(offer) for offer in offers()]
     ways = {cloud: route(cloud) for cloud in dict.fromkeys(row["cloud"] for row in rows)}
     transfer = [

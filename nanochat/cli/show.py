@@ -8,10 +8,10 @@ from nanochat.cli.flags import add_store, add_switch
 from nanochat.errors import Interrupted
 from nanochat.results.summary import MIXTURE, summarize
 from nanochat.results.tables import attempts_table, cost_table
+from nanochat.spot.follow import follow
 from nanochat.store.run import Run
 from nanochat.tracking.printouts import print_summary
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.follow import follow
 from nanochat.workflows.stores import awaited_store, open_store
 
 

@@ -15,10 +15,10 @@ from nanochat.cli.flags import (
     launch_switches,
     read_settings,
 )
-from nanochat.cloud.skypilot import Task
 from nanochat.config import as_flags, comma_list
 from nanochat.errors import NoBucketYet, UserError
 from nanochat.results.sweeps import SETTINGS, name_in_sweep
+from nanochat.spot.task import Task
 from nanochat.store.provenance import training_sha256
 from nanochat.store.storage import fingerprint
 from nanochat.tracking.terminal import Terminal
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
         vars(arguments).update({"store": task.store} | vars(arguments), preset=arguments.preset or task.preset)
     name, points = _grid(arguments)
     if task:
-        from nanochat.workflows.launch import launch
+        from nanochat.spot.launch import launch
         from nanochat.workflows.sweep import check_one_code
 
         with suppress(NoBucketYet):

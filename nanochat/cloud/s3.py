@@ -1,4 +1,4 @@
-"""A store in S3, or behind any endpoint that speaks it (AWS_ENDPOINT_URL) and has conditional writes."""
+"""A store in S3, or behind any endpoint that speaks it (AWS_ENDPOINT_URL_S3) and has conditional writes."""
 
 import math
 import os
@@ -134,6 +134,12 @@ class S3Store:
             with self._on(key) as where:
                 self._etags[key] = self._client.head_object(**where)["ETag"]
         raise StoreUnavailable(f"{self.uri}/{key} keeps changing")
+
+    def ignores_if_match(self, key: str) -> bool:
+        with self._on(key) as where:
+            etag = self._client.head_object(**where)["ETag"]
+        taken = self._put_if(key, b"new", IfMatch=etag) or self.read(key) == b"new"  # its reply may have been lost
+        return not taken or bool(self._put_if(key, b"stale", IfMatch=etag))
 
     def sizes(self, folder: str) -> dict[str, int]:
         return self._field_by_key(folder, "Size")

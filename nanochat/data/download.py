@@ -17,6 +17,7 @@ from nanochat.store.storage import file_sha256, retry
 
 WORKERS = 8
 HUB_PATIENCE_S = 330  # the hub counts requests over five minutes
+_DROPPED = ("RemoteProtocolError", "ReadError", "ReadTimeout")  # by name, since the hub chooses its HTTP library
 
 
 def download_all(repo: str, paths: Sequence[Path], progress: Progress) -> None:
@@ -37,12 +38,14 @@ def download_all(repo: str, paths: Sequence[Path], progress: Progress) -> None:
 
 
 def raise_if_busy(error: BaseException | None) -> None:
-    """A rate limit or a server's error passes, so it should not end a run for good."""
+    """A rate limit, a server's error or a dropped connection passes, so it should not end a run for good."""
     while error:
         status = getattr(getattr(error, "response", None), "status_code", 0)
         if status == 429 or status >= 500:
             pulse.beat()  # the wait has a limit of its own
             raise HubUnavailable(f"it answers {status}") from error
+        if type(error).__name__ in _DROPPED:
+            raise HubUnavailable("the connection dropped") from error
         error = error.__cause__ or error.__context__
 
 

@@ -25,7 +25,12 @@ def entry(billing: Billing, seconds: dict[str, float], transfer: Event | None) -
     prices = (billing["price_per_hour"], billing["nodes"], billing["on_demand_per_hour"])
     moved, fetched = (transfer["bytes"], transfer.get("fetched", 0)) if transfer else (0, 0)
     rates = billing["price_per_gb"], billing.get("price_per_gb_fetched")
-    return Entry(seconds, *prices, moved / 1e9, rates[0], fetched / 1e9, rates[1])
+    overheads = (
+        billing.get("disk_per_hour", 0),
+        billing.get("controller_per_hour", 0),
+        billing.get("controller_alone_s", 0),
+    )
+    return Entry(seconds, *prices, moved / 1e9, rates[0], fetched / 1e9, rates[1], *overheads)
 
 
 def kept_until(history: History, last: float = math.inf) -> list[float]:

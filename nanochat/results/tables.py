@@ -45,6 +45,11 @@ def cost_table(summary: Summary) -> Table:
     rows.append([f"transfer ({ledger['transfer_gb']:.2f} GB)", "", "", dollars(ledger["transfer_usd"])])
     if ledger["unpriced_gb"]:
         rows.append([f"of that, {ledger['unpriced_gb']:.2f} GB not in the total", "", "", dollars(None)])
+    if ledger["disk_usd"] or ledger["controller_usd"]:
+        rows += [
+            ["disk", "", "", dollars(ledger["disk_usd"])],
+            ["controller", "", "", dollars(ledger["controller_usd"])],
+        ]
     rows.append(["total", duration(ledger["wall_s"]), "", dollars(ledger["cost_usd"])])
     if ledger["saving_usd"] is not None:
         rows += [

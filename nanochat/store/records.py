@@ -54,6 +54,9 @@ class Billing(Price):
     price_per_gb_fetched: NotRequired[float | None]
     transfer_source: NotRequired[str]
     since: float  # when the bill began
+    disk_per_hour: NotRequired[float]
+    controller_per_hour: NotRequired[float]
+    controller_alone_s: NotRequired[float]  # its wait for this attempt's machine, and its idle time after the job
 
 
 class Repricing(TypedDict):

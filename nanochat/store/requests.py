@@ -31,6 +31,10 @@ def note_launch(run: Run, job: str) -> None:
     _write(run, "launch", {"attempt": 0, "jobs": [job]})
 
 
+def launched_jobs(run: Run) -> list[str]:
+    return _read(run, "launch")["jobs"]
+
+
 def waiting_jobs(run: Run, history: History | None) -> list[str]:
     """Launched, not stopped, and not yet heard from."""
     attempts = history.attempts if history else []

@@ -34,7 +34,7 @@ _ONLY_WATCH = {
         "nanochat/workflows": "leader models sharing stores watchdog",
         "nanochat/tracking": "system terminal",
         "nanochat/results": "compare series summary",
-        "nanochat/train": "footprint meter saved_work",
+        "nanochat/train": "footprint loss_watch meter saved_work",
         "nanochat/evals": "hugging_face samples",
         "nanochat/evals/core": "bundle evaluate tasks",
         "nanochat/data": "advice download progress",

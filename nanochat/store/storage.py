@@ -46,6 +46,9 @@ class Store(Protocol):
     def extend(self, key: str, data: bytes) -> None:
         """Write a value that begins with the key's last one. An earlier call can never undo a later one."""
 
+    def ignores_if_match(self, key: str) -> bool:
+        """Whether the condition that `extend` needs fails to work. This overwrites the key."""
+
     def upload(self, key: str, path: Path) -> None: ...
 
     def download(self, key: str, path: Path) -> None: ...
@@ -104,6 +107,9 @@ class LocalStore:
 
     def extend(self, key: str, data: bytes) -> None:
         self.write(key, data)
+
+    def ignores_if_match(self, key: str) -> bool:
+        return False
 
     def upload(self, key: str, path: Path) -> None:
         with atomic_path(self.root / key) as temporary:

@@ -11,6 +11,8 @@ from nanochat.results.summary import Summary
 from nanochat.results.tables import COMPARISON_KEY, comparison_table
 from nanochat.tracking.terminal import Terminal
 
+MOST_QUOTES = 30  # that are printed; SkyPilot's catalog has hundreds of machines
+
 
 def print_summary(summary: Summary, store_uri: str, terminal: Terminal) -> None:
     speed = f"{figure(summary['tok_per_sec'], ',.0f')} tok/s, MFU {figure(summary['mfu'], '.1%', 'unknown')}"
@@ -51,24 +53,24 @@ def print_estimate(result: dict[str, Any], terminal: Terminal) -> None:
         f"Projections for {work['steps']:,} steps of {work['batch_tokens']:,} tokens, set-up and evaluation included:",
         "bold",
     )
-    print_quotes(result["estimates"], terminal)
+    print_quotes(result["estimates"][:MOST_QUOTES], terminal)
     terminal.say(
         f"Spot rows expect {result['preemptions_per_hour']:.2g} preemptions an hour ({result['preemptions_basis']}). "
         "A cloud's total is for a managed job with its store in S3. `nanochat prices` shows the sources."
     )
-    if result["no_spot_price"]:
-        terminal.say(f"Spot prices are missing for {', '.join(result['no_spot_price'])}; --price-per-hour gives one.")
 
 
 def print_quotes(quotes: list[dict[str, Any]], terminal: Terminal) -> None:
     rows = [
         [
             f"{row['cloud']} {row['gpus']} x {row['gpu']}",
+            row.get("region", ""),
             row["market"],
             dollars(row["price_per_hour"]),
             f"{row['step_s']:.3f} s",
             duration(row["wall_s"]),
             dollars(row["transfer_usd"]),
+            dollars(row["disk_usd"]),
             dollars(row["controller_usd"]),
             dollars(row["lost_usd"]),
             dollars(row["cost_usd"]) + " + transfer" * (row["transfer_usd"] is None) + " *" * bool(row["over_budget"]),
@@ -76,8 +78,8 @@ def print_quotes(quotes: list[dict[str, Any]], terminal: Terminal) -> None:
         ]
         for row in quotes
     ]
-    header = ["machine", "market", "an hour", "step", "time", "transfer", "controller", "lost", "total", "speed from"]
-    terminal.table(header, rows)
+    header = ["machine", "region", "market", "an hour", "step", "time", "transfer", "disk", "controller", "lost"]
+    terminal.table([*header, "total", "speed from"], rows)
     if any(UNMEASURED in row["basis"] for row in quotes):
         terminal.say(
             f"A projected speed is counted from the step's FLOPs and bytes; {UNMEASURED} for that card and size."

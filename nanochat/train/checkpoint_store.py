@@ -190,7 +190,7 @@ class CheckpointStore:
                 raise CancelledError
 
         if not snapshots[checkpoint.MODEL].is_finite():
-            raise Diverged.at("A weight", step)
+            raise Diverged.at("A weight is not finite", step)
         attempt, started = self._attempt, time.perf_counter()
         files: dict[str, bytes | memoryview] = {name: snapshot.file for name, snapshot in snapshots.items()}
         meta = self._meta | {"step": step}

@@ -49,7 +49,7 @@ def evaluations_of(
             scores = state.passes.fitted(lambda batch: row_scores(model, data.tokenizer, own, batch, progress))
         val_bpb = bits_per_byte([score for each in ranks.gather(scores) for score in each])
         if not math.isfinite(val_bpb):
-            raise Diverged.at("val_bpb", step)
+            raise Diverged.at("val_bpb is not finite", step)
         return {"val_bpb": val_bpb, "tokens": rows[:, 1:].size}
 
     def core(step: int) -> Event:

@@ -15,6 +15,7 @@ from nanochat.store.records import Choices
 from nanochat.train.checkpointer import Checkpointer
 from nanochat.train.evaluations import Evaluation, evaluations_of
 from nanochat.train.job import Job
+from nanochat.train.loss_watch import LossWatch
 from nanochat.train.meter import Meter, collector_off
 from nanochat.train.state import TrainState
 from nanochat.train.step import train_step
@@ -38,7 +39,10 @@ class Loop:
         rows_per_step = job.plan.total_batch_size // job.experiment.max_seq_len
         self.loader = Loader(data.train.tokens, rows_per_step, job.runtime.device, context.ranks)
         self.evaluations = evaluations_of(context, job, state, data, progress)
-        self.meter = Meter(context, job.plan, job.runtime.device, choices)
+        watch = LossWatch(job.experiment.vocab_size)
+        for step, loss in context.ask_leader(self.losses_before_resume):
+            watch.see(step, loss)
+        self.meter = Meter(context, job.plan, job.runtime.device, choices, watch)
 
     @collector_off()
     def run(self) -> None:
@@ -106,6 +110,10 @@ class Loop:
                 raise
             seconds = round(time.perf_counter() - began, 4)
             self.context.record(evaluation.kind, step=self.state.step, seconds=seconds, **results)
+
+    def losses_before_resume(self, attempt: Attempt) -> list[tuple[int, float]]:
+        losses = {event["step"]: event["loss"] for event in attempt.history().events("step")}
+        return [(step, loss) for step, loss in sorted(losses.items()) if step <= self.first_step]
 
     def measured_before_resume(self, attempt: Attempt) -> frozenset[str]:
         history = attempt.history()

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import math
 import statistics
 import time
 from collections.abc import Iterator
@@ -13,9 +12,9 @@ from torch import Tensor
 
 from nanochat.device.context import RankContext
 from nanochat.device.runtime import peak_memory_bytes
-from nanochat.errors import Diverged
 from nanochat.plan import Plan, Rates
 from nanochat.store.records import Choices
+from nanochat.train.loss_watch import LossWatch
 
 LOW_MFU = 0.30
 STEPS_TO_JUDGE_MFU = 20
@@ -68,7 +67,10 @@ class Mark:
 
 
 class Meter:
-    def __init__(self, context: RankContext, plan: Plan, device: torch.device, choices: Choices) -> None:
+    def __init__(
+        self, context: RankContext, plan: Plan, device: torch.device, choices: Choices, watch: LossWatch
+    ) -> None:
+        self._watch = watch
         self._context, self._plan, self._device, self._choices = context, plan, device, choices
         self._first_mfus: list[float] = []
         self._pending: tuple[int, Rates, Tensor, dict[str, Tensor], Mark] | None = None
@@ -93,8 +95,7 @@ class Meter:
             return
         (step, rates, loss, diagnostics, end), self._pending = self._pending, None
         seconds, self._last_end = end.seconds_since(self._last_end), end
-        if not math.isfinite(value := loss.item()):
-            raise Diverged.at("The loss", step)
+        self._watch.see(step, value := loss.item())
         tok_per_sec = self._plan.total_batch_size / seconds
         peak = self._choices["peak_flops"]
         mfu = peak and round(tok_per_sec * self._plan.flops_per_token_at(rates) / peak, 4)

@@ -25,19 +25,23 @@ def require_prices(history: History) -> None:
         )
 
 
+def check_budget(budget: Budget, before: History) -> None:
+    """Refuses one that cannot be kept, or that is spent already."""
+    if budget.max_dollars is not None:
+        require_prices(before)
+    spent = statement(ledger(before, still_running=False))
+    if passed := budget.passed(spent["cost_usd"], spent["wall_s"]):
+        raise BudgetReached(passed)
+
+
 class BudgetWatch:
     def __init__(self, budget: Budget, before: History, billing: Billing, stop: Stop) -> None:
-        """Refuses a budget that cannot be kept, or that is spent already."""
         self._budget, self._billing, self._stop = budget, billing, stop
         self.last_step = before.record["plan"]["num_iterations"]
         spent = statement(ledger(before, still_running=False))
         self._earlier_usd, self._earlier_s = spent["cost_usd"] if before.attempts else 0.0, spent["wall_s"]
         self._step_seconds: list[float] = []
         self._transfer, self._warned = Event(bytes=0), False
-        if budget.max_dollars is not None:
-            require_prices(before)
-        if passed := budget.passed(self._earlier_usd, self._earlier_s):
-            raise BudgetReached(passed)
 
     def check(self) -> None:
         if passed := self._passed_at(clock.now()):

@@ -7,7 +7,8 @@ from typing import Any
 
 from costs.budget import Budget
 from costs.estimate import EVAL_SHARE, PROJECTED_STEP_S, Speed, TextWork, Workload, estimate
-from costs.saving import NOTICE_S, PREEMPTIONS_PER_HOUR
+from costs.prices import Offer
+from costs.saving import PREEMPTIONS_PER_HOUR
 from nanochat.config import AUTO, NEVER, Branch, Execution, Experiment, first_step, read_fields
 from nanochat.data.corpus import CorpusSplit
 from nanochat.data.shards import (
@@ -39,6 +40,25 @@ def estimate_run(experiment: Experiment, execution: Execution, runs: list[Summar
 
 
 def estimate_work(work: Workload, execution: Execution, runs: list[Summary]) -> dict[str, Any]:
+    machines, budget = offers(), Budget(execution.max_dollars, execution.max_hours)
+    preemptions, basis = preemption_rate(execution, runs)
+    machines = [at_given_price(each, execution) for each in machines]
+    rows = estimate(work, machines, measured_speeds(work, execution, runs), preemptions)
+    return {
+        "workload": asdict(work),
+        "preemptions_per_hour": preemptions,
+        "preemptions_basis": basis,
+        "estimates": [row | {"over_budget": budget.passed(row["cost_usd"], row["wall_s"])} for row in rows],
+    }
+
+
+def at_given_price(offer: Offer, execution: Execution) -> Offer:
+    price = execution.price_per_hour
+    return offer if price is None else replace(offer, on_demand=price, spot=price, date="", source="--price-per-hour")
+
+
+def measured_speeds(work: Workload, execution: Execution, runs: list[Summary]) -> list[Speed]:
+    """Those of the runs that are most like this work come first."""
     flops = work.steps * work.batch_tokens * work.flops_per_token
 
     def unlikeness(run: Summary) -> tuple[Any, ...]:
@@ -56,30 +76,17 @@ def estimate_work(work: Workload, execution: Execution, runs: list[Summary]) -> 
         )
 
     usable = [run for run in runs if run["attempts"] and run["attempts"][-1]["step_s"]]
-    speeds = [_speed(run, work, unlikeness(run)[1], execution) for run in sorted(usable, key=unlikeness)]
-    preemptions, basis = execution.preemptions_per_hour, "as given"
-    if preemptions is None:
-        spot = [attempt for run in runs for attempt in run["attempts"] if attempt["billing"]["market"] == "spot"]
-        hours = sum(attempt["wall_s"] for attempt in spot) / 3600
-        preemptions, basis = PREEMPTIONS_PER_HOUR, "assumed"
-        if hours >= SPOT_HOURS_TO_TRUST:
-            preemptions, basis = (
-                sum(attempt["status"] == "interrupted" for attempt in spot) / hours,
-                f"from your {hours:.0f} spot hours",
-            )
-    machines, budget = offers(), Budget(execution.max_dollars, execution.max_hours)
-    if (price := execution.price_per_hour) is not None:
-        machines = [replace(each, on_demand=price, spot=price, source="--price-per-hour") for each in machines]
-    rows = estimate(work, machines, speeds, preemptions)
-    for row in rows:  # a run's own ledger knows nothing of the controller
-        row["over_budget"] = budget.passed(row["cost_usd"] and row["cost_usd"] - row["controller_usd"], row["wall_s"])
-    return {
-        "workload": asdict(work),
-        "preemptions_per_hour": preemptions,
-        "preemptions_basis": basis,
-        "estimates": rows,
-        "no_spot_price": sorted({each.cloud for each in machines if each.spot is None and each.cloud in NOTICE_S}),
-    }
+    return [_speed(run, work, unlikeness(run)[1], execution) for run in sorted(usable, key=unlikeness)]
+
+
+def preemption_rate(execution: Execution, runs: list[Summary]) -> tuple[float, str]:
+    """For each hour on spot, and where that figure comes from."""
+    if execution.preemptions_per_hour is not None:
+        return execution.preemptions_per_hour, "as given"
+    spot = [attempt for run in runs for attempt in run["attempts"] if attempt["billing"]["market"] == "spot"]
+    if (hours := sum(attempt["wall_s"] for attempt in spot) / 3600) < SPOT_HOURS_TO_TRUST:
+        return PREEMPTIONS_PER_HOUR, "assumed"
+    return sum(attempt["status"] == "interrupted" for attempt in spot) / hours, f"from your {hours:.0f} spot hours"
 
 
 def workload(experiment: Experiment, execution: Execution, source: Source | None = None) -> Workload:

@@ -2,11 +2,14 @@
 
 import fnmatch
 import re
+from dataclasses import replace
 from typing import Any
 
 from nanochat import checkpoint
 from nanochat.errors import UserError
 from nanochat.results.figures import megabytes
+from nanochat.results.index import all_summaries
+from nanochat.results.spending import change_book, known_cost, read_book
 from nanochat.results.summary import run_status
 from nanochat.store.requests import forget_run, is_to_be_relaunched, waiting_jobs
 from nanochat.store.run import REMOVED, DamagedRecord, Run, run_names
@@ -54,6 +57,9 @@ def remove_runs(store: Store, patterns: list[str], only: str | None, yes: bool, 
                 if committed:
                     each.drop(checkpoint.OPTIMIZER)
             continue
+        if not only and read_book(store).limit_usd is not None:  # deleting a run does not bring its money back
+            cost = known_cost(all_summaries(store, run.name.__eq__))
+            change_book(store, lambda book: replace(book, removed_usd=book.removed_usd + cost))  # noqa: B023
         store.abandon_uploads(run.folder)  # first, since nothing leads to them once the files have gone
         # In this order, a removal that is cut short leaves a run that lists, and checkpoints that are known for ours.
         going = fnmatch.filter(_own_files(run), part)

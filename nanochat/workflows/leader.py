@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import cast
@@ -17,12 +17,12 @@ from costs.ledger import dollars
 from costs.saving import USUAL_INTERVAL_S
 from costs.transfer import FREE
 from nanochat.cloud.identity import skypilot_cluster
-from nanochat.cloud.machine import billed_since
 from nanochat.config import AUTO, HOW_IT_COMPUTES, NEVER, WHAT_IT_MEASURES, Execution, Experiment
 from nanochat.data.cache import Cache
-from nanochat.errors import BudgetReached, RunFailed, Stopped, UserError
+from nanochat.errors import BudgetReached, Interrupted, RunFailed, Stopped, StoreUnavailable, UserError
 from nanochat.results.index import all_summaries
 from nanochat.results.report import REPORT, store_report
+from nanochat.results.spending import limit_of_attempt, release
 from nanochat.results.summary import Summary, project_full_run, summarize
 from nanochat.results.tables import price_text
 from nanochat.store import clock
@@ -42,11 +42,10 @@ from nanochat.tracking.tracker import Tracker
 from nanochat.train.footprint import check_disk, check_memory, checkpoint_bytes
 from nanochat.train.job import UNPACKED, Job, check_same_experiment, full_plan
 from nanochat.train.saved_work import check_saved_work, read_or_restore
-from nanochat.workflows.budget_watch import BudgetWatch
+from nanochat.workflows.budget_watch import BudgetWatch, check_budget
 from nanochat.workflows.estimate import estimate_run
 from nanochat.workflows.export import check_can_log, log_model
-from nanochat.workflows.loss_watch import LossWatch
-from nanochat.workflows.pricing import find_billing, find_saving
+from nanochat.workflows.pricing import find_billing, find_saving, start_billing
 from nanochat.workflows.save_timer import SaveTimer
 from nanochat.workflows.stores import writable_store
 from nanochat.workflows.watchdog import Watchdog
@@ -62,6 +61,7 @@ class Leader:
         self._execution, self._budget = execution, Budget(execution.max_dollars, execution.max_hours)
         watchdog.check_budget = partial(self._check_own_time, execution.price_per_hour)
         self._notifier, self._name = Notifier(), execution.run_name or "a run"
+        self._may_hold_money = False
         self._tracker = Tracker(execution.tracking, terminal, execution.wandb)
 
     @cached_property
@@ -115,9 +115,11 @@ class Leader:
         elif retry(lambda: asked_to_stop(run, sys.maxsize), PATIENCE_S):  # while this job was between VMs
             raise Stopped(STOP_COMMAND)
         else:
-            self._budget_watch = BudgetWatch(self._budget, self._history, self._billing, self._stop)
-            # This claims the time since boot, so it comes only once nothing can refuse.
-            self._billing["since"] = billed_since(self._started)
+            check_budget(self._budget, self._history)
+            budget = replace(self._budget, max_dollars=limit_of_attempt(run, self._billing, execution.max_dollars))
+            self._may_hold_money = True
+            self._billing = start_billing(self._billing, self._history, self._started)  # once nothing can refuse
+            self._budget_watch = BudgetWatch(budget, self._history, self._billing, self._stop)
             self._watchdog.check_budget = self._budget_watch.check
         return job
 
@@ -139,7 +141,7 @@ class Leader:
         attempt = Attempt(run, self._stop, info)
         self._announce(attempt)
         self._watchdog.watch(attempt)
-        watchers = self._budget_watch, self._terminal, LossWatch(self._history)
+        watchers = self._budget_watch, self._terminal
         attempt.journal.listeners += [*(watcher.on_event for watcher in watchers), self._go_live_with_the_data]
         attempt.journal.listeners.append(partial(self._notify_at_the_end, attempt))
         if self._history.attempts and not self._history.attempts[-1].last("end"):
@@ -219,6 +221,10 @@ class Leader:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error and not self._notifier.has_told_the_end:
             self._notifier.tell(self._name, "did not start", str(error) or repr(error))
+        relaunches = this_job() and isinstance(error, Interrupted | StoreUnavailable) and not isinstance(error, Stopped)
+        if self._may_hold_money and not relaunches:
+            with suppress(OSError):  # then the hold runs out
+                release(self._store, self._name)
         self._tracker.close()
         self._notifier.close()
 

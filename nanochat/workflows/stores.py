@@ -31,7 +31,7 @@ def open_store(location: str | None, *, for_writing: bool = False, cloud: str | 
     try:
         store = retry(lambda: _open(location, for_writing, cloud), CHECK_PATIENCE_S)
         if for_writing:
-            retry(lambda: _check(store), CHECK_PATIENCE_S)
+            retry(lambda: check_store(store), CHECK_PATIENCE_S)
             store.trust()
     except OSError as error:
         raise UserError(f"The store {location} cannot be used: {error}. Mend that, or give another --store.") from error
@@ -95,13 +95,13 @@ def _in_bucket(session: Any, bucket: str, prefix: str = "") -> "S3Store":
         return S3Store(session.client("s3", config=CLIENT), bucket, prefix)
 
 
-def _check(store: Store) -> None:
+def check_store(store: Store) -> None:
     folder, probe = f"probes/{uuid.uuid4().hex}", os.urandom(16)
     key = f"{folder}/probe"
     gives_back = store.create(key, probe) and store.read(key) == probe
-    overwrites = store.create(key, b"another")
+    overwrites = store.create(key, b"another") or store.ignores_if_match(key)
     store.delete(folder)
     if not gives_back:
         raise OSError("it does not give back what was written")
     if overwrites:
-        raise OSError("it ignores conditional writes (If-None-Match), which keep two VMs off one run")
+        raise OSError("it ignores conditional writes (If-None-Match and If-Match), which keep two VMs off one run")

@@ -1,70 +1,20 @@
 """`launch` and `sweep --sky`, with a stand-in for SkyPilot's command that records what it is asked."""
 
-import json
 import os
 import shlex
 import shutil
 import signal
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 import costs.estimate
 from corpora import saved, write
-from helpers import ROOT, QuietHandler, flags, serving, sigterm_after
-from hub_server import hub_server
+from helpers import ROOT, flags, problems, sigterm_after
 from nanochat.cli.flags import parse_settings
-from nanochat.cloud import skypilot
-from nanochat.workflows.preflight import Preflight
+from nanochat.spot import skypilot
+from nanochat.spot.preflight import Preflight
 from tasks import write_bundle
-
-SKY = """
-import json, os, pathlib, sys
-folder, words = pathlib.Path(__file__).parent, sys.argv[1:]
-calls = [json.loads(line) for line in (folder / "calls").open()]
-if words[0] == "check":
-    print("Checking...")
-    print(json.dumps({"default": {cloud: ["compute"] for cloud in os.environ["TEST_CLOUDS"].split()}}, indent=1))
-elif words[1] == "queue":
-    print(json.dumps([{"job_name": call["name"]} for call in calls], indent=1))
-else:
-    def after(flag): return [value for word, value in zip(words, words[1:]) if word == flag]
-    call = {"name": after("--name")[0], "words": words, "envs": dict(each.split("=", 1) for each in after("--env"))}
-    call |= {"task": json.load(open(words[6])), "secrets": {key: os.environ[key] for key in after("--secret")}}
-    print(json.dumps(call), file=(folder / "calls").open("a"))
-"""
-real_trial = Preflight._try_the_code
-
-
-@pytest.fixture
-def sky(cli, s3, corpus, tmp_path, monkeypatch):
-    program = write(tmp_path / "bin/sky", f"#!{sys.executable} -IS\n{SKY}".encode())
-    Path(program).chmod(0o755)
-    (calls := tmp_path / "bin/calls").touch()
-    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
-    monkeypatch.setenv("TEST_CLOUDS", "AWS GCP Nebius")
-    monkeypatch.setattr(Preflight, "_try_the_code", lambda *_: None)
-    account = SimpleNamespace(quota=16, forget_jobs=lambda: calls.write_text(""))
-    account.calls = lambda: [json.loads(line) for line in calls.read_text().splitlines()]
-    account.launch = lambda *words: cli("launch", "--json", "--store", cli.settings["store"], *words)
-
-    class Quotas(QuietHandler):
-        def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
-            self.reply(
-                200 if account.quota is not None else 403, json.dumps({"Quota": {"Value": account.quota}}).encode()
-            )
-
-    with serving(Quotas) as url, hub_server(corpus, monkeypatch) as account.hub:
-        monkeypatch.setenv("AWS_ENDPOINT_URL_SERVICE_QUOTAS", url)
-        yield account
-
-
-def problems(result):
-    assert result.code == 2 and "Traceback" not in result.err, result.err
-    return json.loads(result.out)["problems"]
 
 
 def test_a_launch_is_checked_quoted_and_asked_for_and_goes_to_the_cheapest_cloud(cli, s3, sky, monkeypatch):
@@ -77,11 +27,17 @@ def test_a_launch_is_checked_quoted_and_asked_for_and_goes_to_the_cheapest_cloud
     (call,), (name,) = sky.calls(), result.json["started"]
     assert call["name"] == call["envs"]["RUN_NAME"] == name and call["envs"]["STORE"] == cli.settings["store"]
     resources = call["task"]["resources"]
-    assert resources.get("ordered", [resources])[0]["infra"] == cheapest["cloud"]
+    assert resources.get("ordered", [resources])[0]["infra"] == "{cloud}/{region}".format(**cheapest)
     experiment, _ = parse_settings(shlex.split(call["envs"]["SETTINGS"]))
     assert (experiment.seed, experiment.num_iterations) == (3, 2205)
-    assert set(call["secrets"]) == {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "NANOCHAT_NOTIFY_URL"}
-    assert not any(secret in str(call["words"]) + result.out + result.err for secret in call["secrets"].values())
+    assert set(call["secrets"]) == {
+        "AWS_ACCESS_KEY_ID",
+        "AWS_SECRET_ACCESS_KEY",
+        "AWS_SESSION_TOKEN",
+        "NANOCHAT_NOTIFY_URL",
+    }
+    in_the_open = str([call["words"], call["task"], call["environment"], result.out, result.err])
+    assert not any(secret in in_the_open for secret in [*call["secrets"].values(), "test-secret-key"])
     assert sky.launch("--yes", "--seed", 3).json["started"] == []
     assert cli("rm", name, "--yes", "--store", cli.settings["store"]).code == 2
 
@@ -127,30 +83,32 @@ def test_the_vm_gets_the_laptops_profile_region_and_bucket(sky, s3, monkeypatch)
     monkeypatch.setenv("AWS_PROFILE", "work")
     assert sky.launch("--yes", "--store", "s3").code == 0
     (call,) = sky.calls()
-    assert call["secrets"]["AWS_ACCESS_KEY_ID"] == "work-key" and call["envs"]["AWS_DEFAULT_REGION"] == "eu-west-2"
+    assert not any("other-key" in headers["Authorization"] for _, _, headers in s3.requests)
+    assert "work" not in str(call["secrets"]) and call["envs"]["AWS_DEFAULT_REGION"] == "eu-west-2"
     assert call["envs"]["STORE"].startswith("s3://nanochat-") and call["envs"]["AWS_ENDPOINT_URL_S3"] == s3.url
-    Path(file).write_text(Path(file).read_text() + "aws_session_token=temporary\n")
-    assert "another account" in problems(sky.launch("--check"))[0]
 
 
 def test_temporary_keys_keep_a_job_on_aws(sky, monkeypatch):
     monkeypatch.setenv("AWS_SESSION_TOKEN", "temporary")
     assert sky.launch("--yes", "--prepare", 0).code == 0
     (call,) = sky.calls()
-    assert call["task"]["resources"]["infra"] == "aws" and not call["secrets"]
+    assert call["task"]["resources"]["infra"] == "aws/us-east-1" and not call["secrets"]
 
 
-def test_a_dollar_limit_needs_a_price(sky, monkeypatch):
-    monkeypatch.setenv("TEST_CLOUDS", "Azure")
-    assert "--price-per-hour" in problems(sky.launch("--check", "--max-dollars", 5))[0]
-    assert sky.launch("--check", "--max-dollars", 5, "--price-per-hour", 2).json["quote"]["cost_usd"] > 1
+def test_a_billed_job_needs_a_price_and_one_on_your_own_cluster_does_not(sky, monkeypatch):
+    monkeypatch.setenv("TEST_CLOUDS", "RunPod Slurm")
+    assert "--price-per-hour" in problems(sky.launch("--check", "--sky-args=--infra runpod"))[0]
+    assert sky.launch("--check", "--sky-args=--infra runpod", "--price-per-hour", 2).json["quote"]["cost_usd"] > 1
+    unknown = "--sky-args=--infra runpod --gpus RTX3090", "--price-per-hour", 2, "--check-fit", 0
+    assert "Give --max-dollars" in problems(sky.launch("--check", *unknown))[0]
+    assert sky.launch("--check", "--sky-args=--infra slurm").json["max_dollars"] is None
 
 
-def test_a_given_price_sends_no_job_to_a_dear_cloud_and_several_nodes_need_no_quote(sky):
-    assert [each["cloud"] for each in sky.launch("--check", "--price-per-hour", 1).json["quote"]["machines"]] == [
-        "nebius"
-    ]
-    assert sky.launch("--check", "--max-dollars", 50, "--sky-args=--num-nodes 2").json["quote"]["cost_usd"] is None
+def test_a_given_price_sends_no_job_to_a_dear_cloud_and_several_nodes_are_all_paid_for(sky):
+    (machine,) = sky.launch("--check", "--price-per-hour", 1).json["quote"]["machines"]
+    assert (machine["cloud"], machine["price_per_hour"]) == ("nebius", 1)
+    (machine,) = sky.launch("--check", "--sky-args=--num-nodes 2").json["quote"]["machines"]
+    assert (machine["gpus"], machine["price_per_hour"]) == (2, 2.5)
 
 
 def test_the_usual_store_is_used_and_a_tasks_own_settings_are_not_dropped(cli, s3, sky, monkeypatch):
@@ -171,13 +129,14 @@ def test_a_resume_is_checked_against_the_stored_run(cli, sky):
     with sigterm_after(2):
         cli.train(preset="h100_d12")
     assert "matrix_lr (was 0.02" in problems(sky.launch("--check", *flags(cli.settings), "--matrix-lr", 1))[0]
-    assert "nanochat reprice" in problems(sky.launch("--check", *flags(cli.settings), "--max-dollars", 9))[0]
+    assert "nanochat reprice" in problems(sky.launch("--check", *flags(cli.settings)))[0]
+    assert cli("reprice", "tiny", "--price-per-hour", 0, "--store", cli.settings["store"]).code == 0
     assert sky.launch("--yes", *flags(cli.settings)).json["started"] == ["tiny"]
 
 
 @pytest.mark.slow
 def test_code_that_cannot_train_is_caught_on_the_laptop(sky, tmp_path, monkeypatch):
-    monkeypatch.setattr(Preflight, "_try_the_code", real_trial)
+    monkeypatch.setattr(Preflight, "_try_the_code", sky.trial)
     assert sky.launch("--check").json["problems"] == []
     for folder in ("nanochat", "costs", "entrypoints"):
         shutil.copytree(ROOT / folder, tmp_path / "edited" / folder)
@@ -274,7 +233,7 @@ def test_after_a_launch_the_vm_downloads_and_packs_nothing(cli, sky, s3, slow_vm
 
 
 def test_rows_in_the_laptops_cache_are_only_uploaded_and_need_no_disk(cli, sky, s3, slow_vm, home, monkeypatch):
-    monkeypatch.setattr("nanochat.workflows.preparation.free_bytes", lambda folder: 1000)
+    monkeypatch.setattr("nanochat.spot.preparation.free_bytes", lambda folder: 1000)
     full = slow_vm("--check").json
     assert not full["prepare"] and "NANOCHAT_HOME" in str(full["notes"])
     cli.prepare(store=None, num_iterations=60)

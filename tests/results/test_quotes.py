@@ -16,8 +16,8 @@ from costs.saving import CRASHES_PER_HOUR, NOTICE_S, Saving
 from costs.transfer import route
 from helpers import ROOT, flags
 from nanochat.cli.flags import parse_settings
-from nanochat.cloud.skypilot import Task, cloud_of, gpus_of
 from nanochat.data import cache
+from nanochat.spot.skypilot import Task, cloud_of, gpus_of
 from nanochat.workflows import estimate, save_timer
 
 OFFERS = {offer.key: offer for offer in load_offers([], Path.read_text)}

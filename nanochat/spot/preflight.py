@@ -12,17 +12,21 @@ from functools import cache, partial
 from typing import Any
 
 from costs.estimate import Workload
+from costs.ledger import Overheads
 from costs.prices import GPU_MEMORY_GB
-from nanochat.cloud import account, skypilot
 from nanochat.cloud.s3 import aws_session
-from nanochat.cloud.skypilot import Machine, Task, cloud_of, gpus_of
 from nanochat.config import Experiment, as_flags, home, read_fields
-from nanochat.data.sources import Source, find_source
+from nanochat.data.sources import Source, find_source, is_local
 from nanochat.errors import RunFailed, UserError
 from nanochat.plan import Plan, make_plan
 from nanochat.results.figures import duration
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import Summary
+from nanochat.spot import credentials, skypilot
+from nanochat.spot.credentials import StoreKey
+from nanochat.spot.machines import VCPUS, Choice, Market, aws_quota
+from nanochat.spot.remote_text import bundle_for_vm, text_for_vm
+from nanochat.spot.task import Machine, Task, cloud_of, gpus_of, region_of
 from nanochat.store.provenance import check_same_code, other_code
 from nanochat.store.records import Settings
 from nanochat.store.redaction import redact
@@ -36,13 +40,11 @@ from nanochat.train.job import check_cuda_graphs, check_same_experiment, derived
 from nanochat.train.saved_work import check_saved_work
 from nanochat.workflows.branch import find_origin
 from nanochat.workflows.budget_watch import require_prices
-from nanochat.workflows.estimate import estimate_work, workload
+from nanochat.workflows.estimate import preemption_rate, workload
 from nanochat.workflows.export import check_can_log
 from nanochat.workflows.points import Point
-from nanochat.workflows.remote_text import bundle_for_vm, text_for_vm
 from nanochat.workflows.stores import bucket_opener, open_store
 
-MOST_DEARER = 2.0  # than the cheapest machine; a job waits for capacity rather than go to a dearer one
 TIME_MARGIN = 1.1
 MOST_TRIALS = 4  # of the code, for a sweep's first different settings
 TRIAL: Settings = {"data": "builtin", "val_data": None, "text_column": None, "encoding": None, "vocab_size": 512}
@@ -54,70 +56,83 @@ TRIAL_EXECUTION = ["--device=cpu", "--cloud=none", "--tracking=0", "--report=0",
 @dataclass
 class Launch:
     point: Point  # as the VM should get it
-    machines: list[Machine] = field(default_factory=list)  # cheapest first
-    quotes: list[dict[str, Any]] = field(default_factory=list)  # for those, if they have any
+    machines: list[Machine] = field(default_factory=list)  # of one cloud, cheapest first
+    choices: list[Choice] = field(default_factory=list)  # those with their prices, if they have any
     before: Summary | None = None
     work: Workload | None = None  # with nothing prepared
     source: Source | None = None
     tokenizer: Tokenizer | None = None  # a branch's
 
+    @property
+    def quotes(self) -> list[dict[str, Any]]:
+        return [choice.quote for choice in self.choices]
+
 
 class Preflight:
-    def __init__(self, task: Task, location: str, may_upload: Callable[[str], bool]) -> None:
+    def __init__(self, task: Task, points: list[Point], may_upload: Callable[[str], bool]) -> None:
         self.task, self._may_upload = task, cache(may_upload)
         self.problems: list[str] = []
         self.notes: list[str] = []
         self.store: Store | None = None
         self.envs: dict[str, str] = {}
-        self.secrets = {name: os.environ[name] for name in (notifications.VARIABLE, "HF_TOKEN") if os.environ.get(name)}
+        self.key = StoreKey({})  # without one, a VM in AWS has its role
         self.runs: list[Summary] = []
         self._machines, self._tried = task.machines, set[str]()
+        self._overheads = Overheads(Overheads().controller_per_hour / len(points))
+        self._quota: Callable[[str, bool], float | None] = lambda region, spot: None
 
-        with self._noting():
+        with self.noting():
             enabled = skypilot.enabled_clouds()
-            self._keep(
-                lambda machine: cloud_of(machine) in enabled if cloud_of(machine) else bool(enabled),
-                "SkyPilot has not enabled {}. `sky check` says how to.",
-            )
-        with self._noting():
+            anywhere = [machine | {"infra": cloud} for machine in task.machines for cloud in sorted(enabled)]
+            self._machines = task.machines if all(map(cloud_of, task.machines)) else anywhere or task.machines
+            self._keep(lambda each: cloud_of(each) in enabled, "SkyPilot has not enabled {}. `sky check` says how to.")
+            if not skypilot.refresh_catalog():
+                self.note("SkyPilot could not update its catalog, so check the date of the price.")
+        with self.noting():
             notifications.Notifier()
-        with self._noting():
-            self._settle_store(location)
+        with self.noting():
+            self._settle_store(points)
+
+    def secrets(self, launch: Launch) -> dict[str, str]:
+        names = [notifications.VARIABLE]
+        if launch.source and not is_local(launch.source.data) and not launch.source.data.startswith("s3://"):
+            names.append("HF_TOKEN")
+        return {name: os.environ[name] for name in names if os.environ.get(name)} | self.key.secrets | self.task.secrets
 
     def check(self, point: Point) -> Launch:
         launch = Launch(point.changed(store=self.store.uri) if self.store else point)
-        with self._noting():
+        with self.noting():
             plan = make_plan(point.experiment)
-            with self._noting():
+            with self.noting():
                 check_cuda_graphs(plan, point.execution)
-            with self._noting():
+            with self.noting():
                 self._quote(launch)
             for gpu, count in map(gpus_of, launch.machines or self._machines):
                 if gpu in GPU_MEMORY_GB and point.execution.check_fit and point.execution.device != "cpu":
-                    with self._noting():
+                    with self.noting():
                         needs = partial(device_bytes, ranks=count)
                         check_fits(point.experiment, plan, needs, 1e9 * GPU_MEMORY_GB[gpu], f"an {gpu}")
-            with self._noting():
+            with self.noting():
                 self._settle_text_and_name(launch)
-            with self._noting():
+            with self.noting():
                 self._try_the_code(point.experiment)
         if point.execution.log_model:
-            with self._noting():
+            with self.noting():
                 has_server = bool(self.task.envs.get("MLFLOW_TRACKING_URI"))
                 check_can_log(replace(point.execution, tracking=point.execution.tracking and has_server))
-        with self._noting():
+        with self.noting():
             check = not point.execution.stored_code
             origin = find_origin(launch.point.execution, check) if point.execution.from_ else None
             launch.tokenizer = origin.tokenizer if origin else None
             if origin and not origin.parent["checkpoint"].startswith("s3://"):
                 raise UserError(f"--from {point.execution.from_} is only on this machine. Give a run in the S3 store.")
-        with self._noting():
+        with self.noting():
             if bundle := bundle_for_vm(point.execution.eval_bundle):
                 launch.point = launch.point.changed(eval_bundle=bundle)
         return launch
 
     @contextmanager
-    def _noting(self) -> Iterator[None]:
+    def noting(self) -> Iterator[None]:
         try:
             yield
         except (UserError, RunFailed, OSError) as error:
@@ -129,99 +144,80 @@ class Preflight:
         kept = list(filter(usable, self._machines))
         lost = ", ".join(dict.fromkeys(cloud_of(each) or "any cloud" for each in self._machines if each not in kept))
         if lost:
-            (self.notes if kept else self.problems).append(why_not.format(lost))
+            (self.notes if kept else self.problems).append(why_not.replace("{}", lost, 1))
         self._machines = kept or self._machines
 
-    def _settle_store(self, location: str) -> None:
-        """The VM is told the very bucket, endpoint and keys that have worked here."""
+    def _settle_store(self, points: list[Point]) -> None:
+        """The VM is told the very bucket and endpoint that have worked here."""
+        location = points[0].execution.store or self.task.store
         if location != "s3" and not location.startswith("s3://"):
             raise UserError(f"--store {location} would vanish with each VM. Use s3, or s3://BUCKET/PREFIX.")
         self.store, session = open_store(location, for_writing=True), aws_session(on_ec2=False)
-        self.runs, self.envs = all_summaries(self.store), account.endpoint_and_region(session)
+        self.runs, self.envs = all_summaries(self.store), credentials.endpoint_and_region(session)
+        self._quota = cache(partial(aws_quota, session))
         if re.search(r"//(localhost|127\.)", endpoint := self.envs.get("AWS_ENDPOINT_URL_S3", "")):
-            self.notes.append(f"The store is at {endpoint}, which only a job on this machine can reach.")
-        self.secrets |= (keys := account.lasting_keys(session))
-        self._keep(
-            lambda machine: bool(keys) or cloud_of(machine) == "aws",
-            "Your AWS credentials are temporary, so a VM on {} would lose the store. Use long-lived keys.",
-        )
+            self.note(f"The store is at {endpoint}, which only a job on this machine can reach.")
+        if credentials.KEY_ID not in self.task.secrets:
+            named = {
+                at for each in points for at in (each.experiment.data, each.experiment.val_data, each.execution.from_)
+            }
+            try:
+                self.key = credentials.store_key(
+                    session, self.store.uri, [at for at in named if at and at.startswith("s3://")]
+                )
+            except UserError as error:
+                self._keep(lambda each: cloud_of(each) == "aws", f"A VM on {{}} could not reach the store. {error}")
 
-        def has_quota(machine: Machine) -> bool:
-            if cloud_of(machine) != "aws":
-                return True
-            region = [*str(machine.get("infra")).split("/"), None][1]
-            quota = account.largest_quota(session, bool(machine.get("use_spot")), region)
-            if quota is None:
-                self.notes.append("Your AWS quota cannot be read, so it has not been checked.")
-            return quota is None or quota >= account.VCPUS.get(gpus_of(machine), 1)
+    def _has_quota(self, machine: Machine) -> bool:
+        if cloud_of(machine) != "aws":
+            return True
+        if (quota := self._quota(region_of(machine), bool(machine.get("use_spot")))) is None:
+            self.note("Your AWS quota cannot be read, so it has not been checked.")
+        return quota is None or quota >= self.task.nodes * VCPUS.get(gpus_of(machine), 1)
 
-        self._keep(
-            has_quota,
-            'Your quota on {} is too low for this machine. In Service Quotas, raise "All P Spot Instance Requests" '
-            "to 16 vCPUs for one H100, or to 192 for eight.",
-        )
+    def market(self) -> Market:
+        return Market(self._machines, self.task.nodes, self.runs, self._has_quota)
 
     def quoted(self, launch: Launch, work: Workload) -> Launch:
         """With the machines and their quotes for this work."""
-        execution, machines = launch.point.execution, self._machines
-        if execution.price_per_hour is not None:  # it would make every cloud look as cheap as the one that is meant
-            listed = estimate_work(work, replace(execution, price_per_hour=None), self.runs)
-            machines = [machine for machine, _ in self._cheapest(machines, listed)] or machines
-            if len(clouds := sorted({*map(cloud_of, machines)})) > 1:
-                self.note(f"--price-per-hour will count on any of {', '.join(clouds)}, whatever they really charge.")
-        priced = self._cheapest(machines, estimate_work(work, execution, self.runs))
-        if priced and self.task.can_be_quoted:
-            machines = [machine | {"infra": machine.get("infra", row["cloud"])} for machine, row in priced]
-            return replace(launch, machines=machines, quotes=[row for _, row in priced])
-        if execution.max_dollars is not None and execution.price_per_hour is None and not priced:
-            raise UserError("--max-dollars needs a price, and this machine has none. Give --price-per-hour.")
-        self.note("No price or speed is known for this machine, so there is no quote.")
-        return replace(launch, machines=self._machines)
+        market, work = self.market(), replace(work, overheads=self._overheads)
+        choices = market.cheapest(work, launch.point.execution)
+        machines = [choice.machine for choice in choices]
+        if not choices and replace(market, has_quota=lambda _: True).cheapest(work, launch.point.execution):
+            raise UserError(
+                'Your quota on AWS is too low for this machine. In Service Quotas, raise "All P Spot Instance '
+                'Requests" to 16 vCPUs for one H100, or to 192 for eight.'
+            )
+        if not choices:
+            machines = [each for each in self._machines if cloud_of(each) == cloud_of(self._machines[0])]
+            self.note("No price or speed is known for this machine, so there is no quote.")
+        return replace(launch, machines=machines, choices=choices, work=work)
 
     def _quote(self, launch: Launch) -> None:
         execution = launch.point.execution
-        work = workload(launch.point.experiment, execution)
-        estimate = estimate_work(work, execution, self.runs)
-        if execution.preemptions_per_hour is None and estimate["preemptions_basis"] != "assumed":
-            launch.point = launch.point.changed(
-                preemptions_per_hour=round(min(estimate["preemptions_per_hour"], 60), 3)
-            )
+        work, (rate, basis) = workload(launch.point.experiment, execution), preemption_rate(execution, self.runs)
+        if execution.preemptions_per_hour is None and basis != "assumed":
+            launch.point = launch.point.changed(preemptions_per_hour=round(min(rate, 60), 3))
         quoted = self.quoted(launch, work)
-        launch.machines, launch.quotes = quoted.machines, quoted.quotes
+        launch.machines, launch.choices = quoted.machines, quoted.choices
         # A job fails for good at its limit, so that does not rest on a projection.
         slow = self.quoted(launch, replace(work, projected_flops_per_s=None)).quotes
         self._check_time_limit(max((row["wall_s"] - row["parts_s"]["lost"] for row in slow + quoted.quotes), default=0))
-
-    def _cheapest(self, machines: list[Machine], estimate: dict[str, Any]) -> list[tuple[Machine, Any]]:
-        """Those that are worth trying, each with its quote, cheapest first."""
-        quoted = [
-            (machine, row)
-            for row in estimate["estimates"]
-            for machine in machines
-            if row["cost_usd"] is not None and (row["market"] == "spot") == bool(machine.get("use_spot"))
-            if (row["gpu"], row["gpus"]) == gpus_of(machine) and cloud_of(machine) in ("", row["cloud"])
-        ]
-        if quoted and (unpriced := {*map(cloud_of, machines)} - {"", *(row["cloud"] for _, row in quoted)}):
-            self.note(f"No price is known on {', '.join(sorted(unpriced))}, so the job will not go there.")
-        return [each for each in quoted if each[1]["cost_usd"] <= MOST_DEARER * quoted[0][1]["cost_usd"]]
 
     def note(self, note: str) -> None:
         self.notes += [note] * (note not in self.notes)
 
     def _check_time_limit(self, seconds: float) -> None:
-        given = str(self.task.envs.get("TIME_LIMIT", "9999d"))
-        if not (limit := re.fullmatch(r"(\d+\.?\d*|\.\d+)([smhd])", given)):
-            raise UserError(f"TIME_LIMIT is {given!r}. Use a duration such as 90m or 2h.")
-        if float(limit[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[limit[2]] < TIME_MARGIN * seconds:
+        if self.task.seconds("TIME_LIMIT", "9999d") < TIME_MARGIN * seconds:
             raise UserError(
-                f"The run may take {duration(seconds)}, and the task's TIME_LIMIT ends it after {given}. "
+                f"The run may take {duration(seconds)}, and the task's TIME_LIMIT ends it sooner. "
                 f"Raise that with --sky-args='--env TIME_LIMIT={int(1.5 * seconds / 3600) + 1}h'."
             )
 
     def _settle_text_and_name(self, launch: Launch) -> None:
         point, moved = launch.point, {}
         for name in ("data", "val_data"):
-            with self._noting():
+            with self.noting():
                 if location := text_for_vm(point, name, self.store, self._may_upload):
                     moved[name] = location
         launch.point = point.changed(**moved)
@@ -229,7 +225,7 @@ class Preflight:
         experiment = point.changed(**{name: at for name, at in moved.items() if "://" in at}).experiment
         plan = make_plan(experiment)
         source = launch.source = find_source(experiment, plan.tokens, bucket_opener(point.execution))
-        launch.work = workload(experiment, point.execution, source)
+        launch.work = replace(workload(experiment, point.execution, source), overheads=self._overheads)
         if not point.name:
             measured = asdict(point.execution) | {"machines": launch.machines} if point.execution.dry_run else None
             launch.point = replace(
@@ -249,7 +245,7 @@ class Preflight:
             # A VM's copy of the text is the VM's to check.
             check_same_experiment(history.record, source.settle(experiment), plan, launch.before["source"])
             check_saved_work(run, history)
-            if point.execution.max_dollars is not None and not history.finished:
+            if (launch.choices or point.execution.max_dollars) and not history.finished:
                 require_prices(history)
 
     def _try_the_code(self, experiment: Experiment) -> None:

@@ -5,7 +5,6 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from nanochat.cloud.skypilot import checkout
 from nanochat.config import flag, user_path
 from nanochat.data import streamed
 from nanochat.data.files import File, files_under, list_files
@@ -15,6 +14,7 @@ from nanochat.data.sources import BUILTIN, is_local
 from nanochat.errors import UserError
 from nanochat.evals.core.bundle import load_tasks
 from nanochat.results.figures import megabytes
+from nanochat.spot.skypilot import checkout
 from nanochat.store.storage import Store, fingerprint
 from nanochat.workflows.points import Point
 from nanochat.workflows.stores import UPLOADED_TEXT

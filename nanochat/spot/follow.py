@@ -1,0 +1,143 @@
+"""Watches and stops runs from any machine: through the store, and through SkyPilot while they have no VM."""
+
+import logging
+import time
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import Any
+
+from nanochat.errors import Interrupted, RunFailed, UserError
+from nanochat.results.spending import read_book, release
+from nanochat.results.summary import run_status
+from nanochat.spot import skypilot
+from nanochat.spot.skypilot import SkyJob
+from nanochat.store import requests
+from nanochat.store.history import AttemptLog, History
+from nanochat.store.run import Run, run_names
+from nanochat.store.stop import Stop
+from nanochat.store.storage import Store
+from nanochat.tracking.terminal import Terminal
+from nanochat.workflows import stores
+
+ASK_SKYPILOT_EVERY_S = 15  # each question goes to the controller, by SSH
+
+log = logging.getLogger(__name__)
+
+
+def follow(run: Run, terminal: Terminal) -> None:
+    """Until the run has ended and nothing is going to resume it."""
+    shown: dict[int, int] = {}
+    said, job, asked = None, None, -float("inf")
+    while True:
+        try:
+            history, was_stopped = run.read(), requests.has_stopped_jobs(run)
+            launched, relaunched = requests.waiting_jobs(run, history), requests.is_to_be_relaunched(run, history)
+        except OSError as error:
+            log.warning("The store cannot be read, so it will be tried again: %s", error)
+            time.sleep(stores.WATCH_EVERY_S)
+            continue
+        status = run_status(history) if history and history.attempts else "not started"
+        if history:
+            terminal.last_step = history.record["plan"]["num_iterations"]
+            for attempt in history.attempts[max(len(shown) - 1, 0) :]:
+                _show_news(attempt, shown, terminal)
+        resumes = (status == "not started" and not was_stopped) or (status == "interrupted" and relaunched)
+        if status == "finished" or not (status == "running" or launched or resumes):
+            return
+        if status == "running":
+            job = None
+        elif job and job.has_ended:  # and the store has been read since
+            _close(run, history)
+            raise RunFailed(f"{run.name} is {status}, and nothing will resume it. {job}")
+        elif (launched or relaunched) and time.monotonic() > asked + ASK_SKYPILOT_EVERY_S:
+            job, asked = _job_of(run, None if launched else history, _jobs_if_known()), time.monotonic()
+        if said != (said := (status, job)) and status != "running" and not (job and job.has_ended):
+            terminal.say(f"{run.name} is {status}. {job or 'Waiting for an attempt.'} Ctrl-C leaves.")
+        time.sleep(stores.WATCH_EVERY_S)
+
+
+def report_start(store: Store, names: list[str], wait: bool, stop: Stop, terminal: Terminal) -> list[dict[str, Any]]:
+    """SkyPilot's word on jobs that were just launched. It can wait until they have machines."""
+    jobs: list[SkyJob] = []
+    with suppress(Interrupted), stop.on_signals(), stop.interruptible():
+        while True:
+            said, known = jobs, _jobs_if_known()
+            jobs = list(filter(None, (_job_of(Run(store, name), None, known) for name in names)))
+            for job in (job for job in jobs if job not in said):
+                terminal.say(f"{job}" + " Waiting for a machine; Ctrl-C leaves." * (wait and job.is_waiting))
+            if not (wait and any(job.is_waiting for job in jobs)):
+                break
+            time.sleep(ASK_SKYPILOT_EVERY_S)
+    if failed := [job for job in jobs if job.has_ended and job.status != "SUCCEEDED"]:
+        close_ended_jobs(store)
+        raise RunFailed(str(failed[0]))
+    return [job._asdict() for job in jobs]
+
+
+def close_ended_jobs(store: Store) -> None:
+    """Frees the money that is set aside for jobs which ended without a word to the store."""
+    held = [(Run(store, name), hold.job) for name, hold in read_book(store).holds.items() if hold.job]
+    submitted = [run for run, job in held if job in requests.launched_jobs(run)]
+    jobs = _jobs_if_known() if submitted else []
+    for run in submitted:
+        if (job := _job_of(run, None, jobs)) and job.has_ended:
+            _close(run, run.read())
+
+
+def stop_runs(store: Store, patterns: list[str], terminal: Terminal) -> list[dict[str, Any]]:
+    known = sorted({*run_names(store), *store.folders(requests.REQUESTS), *read_book(store).holds})
+    if unmatched := [each for each in patterns if not any(fnmatchcase(name, each) for name in known)]:
+        raise UserError(f"There is no run named {unmatched[0]!r} in {store.uri}. `nanochat runs` lists them.")
+    results, waiting = [], []
+    for run in (Run(store, name) for name in known if any(fnmatchcase(name, each) for each in patterns)):
+        history = run.read()
+        status = run_status(history) if history else "launched"
+        if status == "finished":
+            terminal.say(f"{run.name} has finished, so there is nothing to stop.")
+        else:
+            waiting += [run] * bool(status != "running" and requests.launched_jobs(run))
+            _close(run, history)
+            ends = "will save and end within seconds" if status == "running" else "is not training, and will not begin"
+            terminal.say(f"{run.name} {ends}. Run or launch it again to resume.")
+        results.append({"name": run.name, "status": status, "requested": status != "finished"})
+    jobs = _jobs_if_known() if waiting else []
+    for job in filter(None, (_job_of(run, None, jobs) for run in waiting)):
+        if not job.has_ended:  # or it would boot a VM, only to be told to stop
+            skypilot.cancel(job)
+            terminal.say(f"SkyPilot's job {job.id} is cancelled.")
+    return results
+
+
+def _close(run: Run, history: History | None) -> None:
+    requests.ask_to_stop(run, history)
+    release(run.store, run.name)
+
+
+def _jobs_if_known() -> list[SkyJob]:
+    """This machine need not be the one that launched them."""
+    try:
+        return skypilot.jobs() if skypilot.program() else []
+    except RunFailed as error:
+        log.warning("%s", error)
+        return []
+
+
+def _job_of(run: Run, history: History | None, jobs: list[SkyJob]) -> SkyJob | None:
+    """`launch` names a job after its run. One that was started by hand is known by the id that its VM recorded."""
+    recorded = str(history.attempts[-1].info.get("job")) if history and history.attempts else ""
+    if recorded.startswith("sky-"):
+        return next((job for job in jobs if recorded.endswith(f"_{job.id}-0")), None)
+    return next((job for job in jobs if job.name == skypilot.job_name(run.name)), None)
+
+
+def _show_news(attempt: AttemptLog, shown: dict[int, int], terminal: Terminal) -> None:
+    if attempt.number not in shown:
+        terminal.say(f"Attempt {attempt.number}, on {attempt.info['process']['host']}", "bold")
+    news, shown[attempt.number] = attempt.events[shown.get(attempt.number, 0) :], len(attempt.events)
+    for event in news:
+        if event["type"] == "warning":
+            terminal.say(f"warning: {event['message']}", "yellow")
+        elif event["type"] == "end":
+            terminal.say(f"Attempt {attempt.number}: {event['status']}. {event.get('reason') or ''}".strip(), "bold")
+        elif event["type"] != "step" or event is attempt.last("step"):
+            terminal.on_event(event)
