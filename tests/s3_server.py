@@ -70,7 +70,7 @@ class Gateway(contextlib.ExitStack):
         super().__init__()
         self.upstream, self.bucket, self.requests = upstream, f"test-{uuid.uuid4().hex}", []
         self.heal()
-        self.iam = Iam()
+        self.iam, self.drops = Iam(), None  # the latter is a header
         requests.post(f"{upstream}/moto-api/reset", timeout=60)  # an account has one default bucket
         keys = {name.lower(): value for name, value in KEYS.items()}
         self.client = boto3.Session().client("s3", "us-east-1", endpoint_url=upstream, **keys)
@@ -119,7 +119,9 @@ class Gateway(contextlib.ExitStack):
                     time.sleep(fault)
                 if fault != "hang up":
                     connection = http.client.HTTPConnection(urlparse(gateway.upstream).netloc)
-                    headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+                    headers = {
+                        name: value for name, value in self.headers.items() if name not in ("Expect", gateway.drops)
+                    }
                     connection.request(self.command, self.path, body, headers)
                     response = connection.getresponse()
                     content = response.read()

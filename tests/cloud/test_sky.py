@@ -120,6 +120,19 @@ def test_setup_tries_a_failed_download_again(on_vm, tmp_path):
     assert on_vm("setup", SETTINGS="--device cpu").exits_with(0) and (tmp_path / "tried").exists()
 
 
+def test_a_failed_setup_is_never_relaunched(on_vm):
+    on_vm.tool("uv", "exit 75")
+    assert on_vm("setup", SETTINGS="--device cpu").exits_with(1)
+
+
+@pytest.mark.parametrize(("cloud", "stays"), [("Nebius", False), ("Slurm", True)])
+def test_setup_removes_the_keys_that_skypilot_cannot_withhold_but_only_from_a_vm(on_vm, tmp_path, cloud, stays):
+    (tmp_path / ".runpod").mkdir()
+    on_vm.tool("uv", "true")
+    assert on_vm("setup", SETTINGS="--device cpu", SKYPILOT_CLUSTER_INFO=json.dumps({"cloud": cloud})).exits_with(0)
+    assert (tmp_path / ".runpod").exists() == stays
+
+
 def test_setup_has_uv_compile_bytecode(on_vm):
     on_vm.tool("uv", 'echo "$@"')
     job = on_vm("setup", SETTINGS="--device cpu")

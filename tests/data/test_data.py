@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -146,6 +147,13 @@ def test_a_cut_off_or_changed_download_never_enters_the_cache(cli, hub, home, co
     result = cli.prepare(data="climbmix", num_data_shards=1)
     assert "CC BY-NC" in result.err
     assert result.json["rows_sha256"] == cli.prepare(data=corpus).json["rows_sha256"]
+
+
+def test_a_dropped_connection_is_resumable(cli, hub, monkeypatch):
+    hub.faults += ["hang up"] * 100
+    monkeypatch.setattr(download, "HUB_PATIENCE_S", 0)
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda seconds: None))
+    assert cli.train(data="climbmix", num_data_shards=1).code == 75
 
 
 def test_a_rate_limit_that_lasts_is_waited_for_and_then_resumable(cli, hub, monkeypatch):

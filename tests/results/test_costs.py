@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from costs.estimate import Workload, project, published_speed
 from costs.ledger import PARTS, Entry, statement
-from costs.prices import BadPrices, is_card, load_offers, read_offers
+from costs.prices import BadPrices, is_card, read_offers, shipped_offers
 from helpers import after_each_step, flags, logged_steps, sigterm_after
 from nanochat.cloud import machine
 from nanochat.data.readers.text_file import read_text
@@ -187,7 +187,7 @@ def test_each_price_has_its_source_and_unknown_stays_unknown(cli, vm, ec2, monke
     assert billing("aws", cloud="aws") == (2.5, "AWS spot price history", 6.88)
     assert billing("given", cloud="aws", price_per_hour=1) == (1, "--price-per-hour", 6.88)
     ec2.stubber.add_client_error("describe_spot_price_history", "UnauthorizedOperation", http_status_code=403)
-    assert billing("forbidden", cloud="aws") == (8.94, "price table", 6.88)
+    assert billing("forbidden", cloud="aws") == (None, "", 6.88)
     assert billing("gcp", cloud="gcp") == (3.94, "price table", 10.98)
     assert billing("azure", cloud="azure") == (None, "", 6.98)
     ec2.page((0, "3.5"))
@@ -217,26 +217,28 @@ def test_repricing_reaches_show_runs_the_report_and_mlflow(cli, tracking, home):
 
 
 def test_the_users_prices_beat_the_catalog_which_beats_the_shipped_table(cli, home, tmp_path):
-    (tmp_path / "catalog/aws").mkdir(parents=True)
-    rows = [
-        "p5.4xlarge,H100,1.0,7,",
-        "p5.4xlarge,H100,1.0,8,2",
-        "p5.4xlarge,H100,1.0,12,4",
-        ",A100,1.0,1,1",
-        "p5.48xlarge,H100,8.0,50,20",
-    ]
-    (tmp_path / "catalog/aws/vms.csv").write_text(
-        "\n".join(["InstanceType,AcceleratorName,AcceleratorCount,Price,SpotPrice", *rows])
-    )
-    assert cli("prices", "--refresh", "catalog").code == 0
+    catalogs = {
+        "aws": [
+            "p5.4xlarge,H100,1.0,7,,r,a",
+            "p5.4xlarge,H100,1.0,8,3,r,b",
+            ",A100,1.0,1,1,r,a",
+            "p5.48xlarge,H100,8,50,20,r,a",
+        ],
+        "gcp": [",H100,1,9,4,r,a", "a3-highgpu-1g,,,1,0.5,r,a"],  # which prices a GPU and its machine apart
+    }
+    for cloud, rows in catalogs.items():
+        (folder := tmp_path / ".sky/catalogs/v8" / cloud).mkdir(parents=True)
+        header = "InstanceType,AcceleratorName,AcceleratorCount,Price,SpotPrice,Region,AvailabilityZone"
+        (folder / "vms.csv").write_text("\n".join([header, *rows]))
+    assert all(row["date"] for row in cli("prices", "--json").json["prices"])
     (home / "prices.csv").write_text(HEADER + "AWS,,h100,8,40,10,\n")
     table = {offer.key: (offer.on_demand, offer.spot) for offer in pricing.offers()}
     assert [table["aws", "H100", 1], table["aws", "H100", 8], table["nebius", "H100", 1]] == [
         (8, 3),
         (40, 10),
-        (2.95, 1.25),
+        (4.5, 1.25),
     ]
-    assert ("aws", "A100", 1) not in table
+    assert ("aws", "A100", 1) not in table and table["gcp", "H100", 1] == (10, 4.5)
     (home / "prices.csv").write_text(HEADER + '\naws,,H100,8,"4,5",,\n')
     assert cli("prices").refused("prices.csv, line 3", "'4,5' is not a price")
     assert is_card("A100-80GB", "NVIDIA A100-SXM4-80GB") and not is_card("A100", "NVIDIA A100-SXM4-80GB")
@@ -285,7 +287,7 @@ def test_a_dollar_limit_needs_every_price(cli, home):
 def test_estimates_from_published_figures_are_labelled_and_cheapest_first(cli):
     rows = cli("estimate", "--preset", "h100_d12", "--kernels", 0, "--json").json["estimates"]
     assert [row["cost_usd"] for row in rows] == sorted(row["cost_usd"] for row in rows)
-    assert len(rows) == sum((offer.spot is not None) + 1 for offer in load_offers([], Path.read_text))
+    assert len(rows) == sum((offer.spot is not None) + 1 for offer in shipped_offers())
     assert all(row["basis"].startswith("published") for row in rows)
     lost = {row["market"]: row["lost_usd"] / row["cost_usd"] for row in rows if row["cloud"] == "nebius"}
     assert lost["spot"] > 5 * lost["on-demand"] > 0  # any host can crash

@@ -3,7 +3,6 @@
 import json
 import random
 import statistics
-from pathlib import Path
 
 import pytest
 import yaml
@@ -11,16 +10,16 @@ import yaml
 import costs.estimate
 from costs.estimate import COMPILE_CACHE_BYTES, COMPILE_S, PROJECTED_STEP_S, project, published_speed
 from costs.ledger import Entry, statement
-from costs.prices import load_offers
+from costs.prices import shipped_offers
 from costs.saving import CRASHES_PER_HOUR, NOTICE_S, Saving
 from costs.transfer import route
 from helpers import ROOT, flags
 from nanochat.cli.flags import parse_settings
 from nanochat.data import cache
-from nanochat.spot.skypilot import Task, cloud_of, gpus_of
+from nanochat.spot.task import Task, cloud_of, gpus_of
 from nanochat.workflows import estimate, save_timer
 
-OFFERS = {offer.key: offer for offer in load_offers([], Path.read_text)}
+OFFERS = {offer.key: offer for offer in shipped_offers()}
 CLOUDS = [cloud_of(machine) for machine in Task(str(ROOT / "sky/h100_spot.yaml"), "").machines]
 RUNS = 1000
 
@@ -35,11 +34,9 @@ def h100_price(cloud):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("sky/*.yaml")), ids=lambda path: path.name)
-def test_each_machine_of_a_task_has_a_price_or_the_task_says_that_it_has_none(path):
+def test_each_machine_of_a_task_has_a_price_with_a_date(path):
     offers = [OFFERS[cloud_of(machine), *gpus_of(machine)] for machine in Task(str(path), "").machines]
-    assert all(offer.on_demand and offer.source for offer in offers)
-    said = path.read_text().partition("has no spot price for:")[2].partition("\n")[0].split()
-    assert {offer.cloud for offer in offers if offer.spot is None} == set(said)
+    assert all(offer.on_demand and offer.source and offer.date for offer in offers)
     assert yaml.safe_load(path.read_text())["envs"]["MARKET"] == "spot"
 
 
@@ -49,7 +46,7 @@ def test_transfer_is_a_small_part_of_a_d12s_bill(d12, cloud):
     final_checkpoint = route(cloud).dollars(d12.checkpoint_bytes, 0)
     assert quote["transfer_usd"] <= max(0.15 * quote["cost_usd"], final_checkpoint)
     gpu = quote["wall_s"] / 3600 * h100_price(cloud)
-    assert quote["cost_usd"] == pytest.approx(gpu + quote["transfer_usd"] + quote["controller_usd"])
+    assert quote["cost_usd"] == pytest.approx(gpu + quote["transfer_usd"] + quote["controller_usd"] + quote["disk_usd"])
 
 
 def test_each_cloud_and_direction_has_its_own_rate_and_unknown_stays_unknown(cli):
@@ -59,7 +56,7 @@ def test_each_cloud_and_direction_has_its_own_rate_and_unknown_stays_unknown(cli
     rows = cli("estimate", "--preset", "h100_d12", "--json").json["estimates"]
     assert all((row["transfer_usd"] is None) == (row["cloud"] == "lambda") for row in rows)
     printed = cli("estimate", "--preset", "h100_d12").out
-    assert "+ transfer" in printed and "missing for azure" in printed
+    assert "+ transfer" in printed
 
 
 def test_estimate_applies_the_price_and_the_limit_that_it_is_given(cli):

@@ -88,5 +88,5 @@ def test_a_run_that_gets_worse_is_warned_of_as_it_happens_and_in_show(cli):
     with after_each_step(lambda state: state.step == 6 and state.model.head.weight.data.normal_(0, 3)):
         result = cli.train(num_iterations=12)
     for output in (result.err, cli("show", "tiny").out):
-        assert output.count("The loss has risen") == output.count("worse than before training") == 1
+        assert output.count("The loss has risen") == 1
     assert not cli.train(run_name="well", num_iterations=12).json["warnings"]

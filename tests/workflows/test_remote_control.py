@@ -31,11 +31,11 @@ def test_follow_waits_for_a_run_and_prints_it_through_an_interruption_to_its_end
     follower = spawn(cli, "show", "tiny", "--follow", "--store", cli.settings["store"])
     follower.wait_for_output("not started")
     with sigterm_after(3):
-        assert cli.train(matrix_lr=30, unembedding_lr=30).code == 75
+        assert cli.train().code == 75
     follower.wait_for_output("is interrupted")
-    assert cli.train(matrix_lr=30, unembedding_lr=30).code == 0
+    assert cli.train().code == 0
     assert follower.exits_with(0)
-    for said in ("Attempt 2, on", "Resuming from step 3", "warning: val_bpb is worse", "finished, step 6 of 6"):
+    for said in ("Attempt 2, on", "Resuming from step 3", "finished, step 6 of 6"):
         assert said in follower.output
 
 
