@@ -188,7 +188,7 @@ def test_each_price_has_its_source_and_unknown_stays_unknown(cli, vm, ec2, monke
     assert billing("given", cloud="aws", price_per_hour=1) == (1, "--price-per-hour", 6.88)
     ec2.stubber.add_client_error("describe_spot_price_history", "UnauthorizedOperation", http_status_code=403)
     assert billing("forbidden", cloud="aws") == (None, "", 6.88)
-    assert billing("gcp", cloud="gcp") == (3.94, "price table", 10.98)
+    assert billing("gcp", cloud="gcp") == (6.57, "price table", 10.98)
     assert billing("azure", cloud="azure") == (None, "", 6.98)
     ec2.page((0, "3.5"))
     assert cli("reprice", "forbidden", "--json").json["attempts"][0]["billing"]["price_per_hour"] == pytest.approx(3.5)
