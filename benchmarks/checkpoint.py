@@ -46,7 +46,7 @@ def main(location: str) -> None:
     checkpointer = Checkpointer(
         RankContext(attempt.stop, attempt),
         state,
-        lambda _: CheckpointStore(attempt, state.tensors(), tokenizer, {}, execution, Prober(state.model)),
+        lambda _: CheckpointStore(attempt, state.tensors(), tokenizer, {}, execution, Prober(state.model, 0)),
     )
     with stop.on_signals():
         for in_flight in (False, True) * 3:

@@ -18,6 +18,7 @@ from torch import Tensor
 from nanochat.errors import UserError, require_format
 from nanochat.model.gpt import GPT, ModelConfig
 from nanochat.model.probe import agree, is_reference, seeded_probe
+from nanochat.model.seeding import seeded
 from nanochat.store.provenance import model_code_sha256
 from nanochat.store.records import META_FIELDS, CheckpointMeta
 from nanochat.store.shapes import checked
@@ -195,7 +196,8 @@ class Checkpoint:
 
     def model(self) -> GPT:
         """In float32, on the CPU."""
-        model = GPT(self.config())
+        with seeded(model_seed(self.meta())):
+            model = GPT(self.config())
         self.load_into(MODEL, model.state_dict())
         return model
 
@@ -233,6 +235,10 @@ class Checkpoint:
 
     def _key(self, name: str) -> str:
         return f"{self.folder}/{name}" if self.folder else name
+
+
+def model_seed(meta: CheckpointMeta) -> int:
+    return meta.get("model_seed", meta.get("experiment", {}).get("seed", 0))
 
 
 def checkpoint_at(store: Store, run_folder: str, attempt: int, step: int) -> Checkpoint:

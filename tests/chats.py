@@ -9,7 +9,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from helpers import documents
+from corpora import write
+from helpers import documents, flags
+from tasks import jsonl
 
 CASES = Path(__file__).parent / "data/cases"
 
@@ -105,3 +107,9 @@ def write_sets(folder):
             (folder / name / split).mkdir(parents=True)
             pq.write_table(pa.Table.from_pylist(rows), folder / name / split / "00000.parquet")
     return folder
+
+
+def tuning(**more):
+    write(Path("chats.jsonl"), jsonl({"messages": each} for each in conversations(30)))
+    settings = {"model": "tiny", "data": "chats.jsonl", "num_iterations": 1, "tracking": 0, "report": 0}
+    return "sft", "--json", *flags(settings | more)

@@ -1,7 +1,12 @@
 """A copy of the code to edit."""
 
+import json
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+from helpers import ROOT
 from nanochat.store import provenance, source
 
 
@@ -17,3 +22,10 @@ class Checkout(type(Path())):
         assert old in text
         (self / name).write_text(text.replace(old, new))
         forget_the_source()
+
+
+def in_checkout(checkout, *words):
+    shutil.copytree(ROOT / "entrypoints", checkout / "entrypoints", dirs_exist_ok=True)
+    done = subprocess.run([sys.executable, checkout / "entrypoints/run.py", *map(str, words)], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return json.loads(done.stdout), done.stderr.decode()

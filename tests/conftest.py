@@ -1,5 +1,7 @@
 import os
+import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 
@@ -9,10 +11,12 @@ from botocore.config import Config
 from hypothesis import HealthCheck, settings
 
 import warm
+from checkouts import Checkout, forget_the_source
 from environments import HARNESS, Environment
-from helpers import Cli, write_corpus
+from helpers import ROOT, Cli, write_corpus
 from metadata_server import metadata_server
 from nanochat.cloud import notices
+from nanochat.store import source
 from s3_server import Gateway, moto_server
 
 os.environ.update(
@@ -120,6 +124,20 @@ def cli(corpus, capsys):
     cli = Cli(corpus, capsys)
     yield cli
     cli.kill_all()
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """A committed copy of the code, which commands in this process take for their own."""
+    for name in source.PACKAGES:
+        shutil.copytree(ROOT / name, tmp_path / "checkout" / name, ignore=shutil.ignore_patterns("__pycache__"))
+    (tmp_path / "checkout/.gitignore").write_text("my_keys.py\n")
+    for words in (["init"], ["add", "."], ["-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "-ma"]):
+        subprocess.run(["git", *words], cwd=tmp_path / "checkout", check=True, capture_output=True)
+    monkeypatch.setattr(source, "ROOT", tmp_path / "checkout")
+    forget_the_source()
+    yield Checkout(tmp_path / "checkout")
+    forget_the_source()
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """A folder that transformers loads with `trust_remote_code`."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 from nanochat.interchange.bundle import Bundle, bundle
@@ -23,7 +22,7 @@ def write_hugging_face(folder: Path, portable: Portable, card: str) -> float:
             "AutoModelForCausalLM": f"{code.entry}.NanochatForCausalLM",
         },
         "dtype": "float32",
-        "gpt": asdict(config),
+        **portable.described(),
         # For tools that look for the usual names.
         "vocab_size": config.vocab_size,
         "hidden_size": config.width,

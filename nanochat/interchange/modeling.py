@@ -11,6 +11,7 @@ from transformers.utils import ModelOutput
 
 from nanochat.model.cache import KVCache
 from nanochat.model.gpt import GPT, ModelConfig
+from nanochat.model.seeding import seeded
 
 SPARE_SLOTS = 256
 
@@ -54,7 +55,8 @@ class NanochatForCausalLM(PreTrainedModel, GenerationMixin):
 
     def __init__(self, config: NanochatConfig) -> None:
         super().__init__(config)
-        self.model = GPT(ModelConfig(**config.gpt))
+        with seeded(config.model_seed):
+            self.model = GPT(ModelConfig(**config.gpt))
         for module in self.model.modules():  # transformers gives values only to the buffers that it loads
             for name, buffer in list(module.named_buffers(recurse=False)):
                 module.register_buffer(name, buffer, persistent=True)

@@ -1,13 +1,15 @@
 """A trained model together with the source that computes it, ready to be written for another program."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from nanochat.checkpoint import model_seed
 from nanochat.errors import RunFailed
 from nanochat.model.gpt import GPT
 from nanochat.store.records import CheckpointMeta
@@ -26,6 +28,10 @@ class Portable:
     meta: CheckpointMeta
     weights_sha256: str
     source: Files
+
+    def described(self) -> dict[str, Any]:
+        """What a loader builds the model from."""
+        return {"gpt": asdict(self.model.config), "model_seed": model_seed(self.meta)}
 
     def save_weights(self, path: Path, prefix: str = "") -> None:
         """With every buffer, since a loader may build the model without values."""

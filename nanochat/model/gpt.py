@@ -301,10 +301,3 @@ class GPT(nn.Module):
             setattr(self, name, torch.compile(getattr(self, name), dynamic=False, **options))
         if self.ngrams:
             self.ngrams.hash = torch.compile(self.ngrams.hash, dynamic=False, **options)  # type: ignore[method-assign]
-
-
-def seeded_model(config: ModelConfig, seed: int) -> GPT:
-    """Drawn on the CPU, so that a seed means the same weights on every device."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return GPT(config)

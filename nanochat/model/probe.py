@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nanochat.model.attention import sdpa
 from nanochat.model.gpt import GPT, ModelConfig
+from nanochat.model.seeding import seeded
 
 POSITIONS, MOST_POSITIONS, STRETCHES = 48, 8192, 16
 LOGIT_SCALE = 4.0  # however little the head has been trained, so that the soft cap shows
@@ -51,8 +52,8 @@ def agree(first: Sequence[float], second: Sequence[float]) -> bool:
 class Prober:
     """Probes copies of a training model's weights, from any thread."""
 
-    def __init__(self, model: GPT) -> None:
-        with torch.device("meta"):
+    def __init__(self, model: GPT, seed: int) -> None:
+        with seeded(seed), torch.device("meta"):
             self._model = GPT(model.config)
         saved = model.state_dict().keys()
         self._buffers = {name: buffer.cpu() for name, buffer in model.named_buffers() if name not in saved}
@@ -85,7 +86,7 @@ def seeded_probe(config: ModelConfig) -> list[float]:
 
 def _seeded_probe(config: ModelConfig) -> list[float]:
     small = replace(config, width=32, heads=2, kv_heads=2, vocab_size=300, ngram_rows=min(config.ngram_rows, 64))
-    with torch.random.fork_rng(devices=[]):
+    with seeded(0):
         model, random = GPT(small), np.random.RandomState(0)  # its stream never changes
     for _, weight in sorted(model.state_dict().items()):
         weight.copy_(torch.tensor(random.normal(0.0 if weight.ndim else 0.7, 0.2, tuple(weight.shape))))

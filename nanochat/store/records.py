@@ -18,6 +18,7 @@ class Parent(TypedDict):
     recipe: str  # a fingerprint of how it was made, all but the seed
     texts: list[str]  # the `source` of it and of each ancestor
     trained: NotRequired[list[str]]  # where the store has the keys of the text that it and its ancestors trained on
+    model_seed: NotRequired[int]
     fresh_moments: NotRequired[bool]  # it had no optimizer's state to hand on
     cost_usd: float | None  # up to that step, with its ancestors
     wall_s: float | None
@@ -236,6 +237,7 @@ class CheckpointMeta(TypedDict, total=False):
     record: RunRecord  # a copy of run.json
     step: int
     model: Settings
+    model_seed: int  # that it is built from, for any fixed random parts which are not among the weights
     model_code_sha256: str
     probe: list[float]  # what the model gives on a fixed input
     seeded_probe: list[float]  # and what a small one of its kind gives, with fixed weights

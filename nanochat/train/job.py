@@ -57,6 +57,11 @@ class Job:
     def first_step(self) -> int:
         return first_step(self.experiment)
 
+    @property
+    def model_seed(self) -> int:
+        """The parent's, since the weights were trained with the fixed random parts that it gives."""
+        return self.origin.parent.get("model_seed", self.experiment.seed) if self.origin else self.experiment.seed
+
     def record(self) -> dict[str, Any]:
         record = {"experiment": asdict(self.experiment), "plan": asdict(self.plan), "source": self.source.identity}
         return record | ({"parent": self.origin.parent} if self.origin else {})

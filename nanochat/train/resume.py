@@ -28,14 +28,14 @@ def resumed_state(
     if any(other != data.identity() for other in ranks.gather(data.identity())):
         raise UserError("The nodes have different text under --data. Give them all the same files.")
     with ranks.together(), stop.interruptible():
-        state, choices = new_state(job.experiment, job.plan, job.runtime, kernels)
+        state, choices = new_state(job.experiment, job.plan, job.runtime, kernels, job.model_seed)
     state.passes.after_compile_error = partial(_go_on_more_simply, state, choices, context)
     settle_fp8(state, choices, job.experiment, job.plan, stop.check)
     context.record("runtime", **choices)
 
     tensors, meta = state.tensors(), _checkpoint_meta(job, state, data)
     with ranks.together(), stop.interruptible():
-        about = data.tokenizer, meta, job.execution, Prober(state.model)
+        about = data.tokenizer, meta, job.execution, Prober(state.model, job.model_seed)
         checkpointer = Checkpointer(context, state, lambda attempt: CheckpointStore(attempt, tensors, *about))
         start = checkpointer.store.resume(tensors, job.fill_initial) if ranks.leader else (0, 0)
     step, state.optimizer.earlier_steps = ranks.from_leader(start)
@@ -59,6 +59,7 @@ def _go_on_more_simply(state: TrainState, choices: Choices, context: RankContext
 def _checkpoint_meta(job: Job, state: TrainState, data: Data) -> CheckpointMeta:
     return {
         "model": asdict(state.model.config),
+        "model_seed": job.model_seed,
         "model_code_sha256": model_code_sha256(),
         "seeded_probe": seeded_probe(state.model.config),
         "experiment": asdict(job.experiment),

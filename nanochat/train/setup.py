@@ -11,10 +11,11 @@ from nanochat.config import AUTO, Experiment
 from nanochat.device.compile_cache import CompileCache
 from nanochat.device.runtime import Runtime, configure_torch, synchronize
 from nanochat.model.attention import sdpa
-from nanochat.model.gpt import ModelConfig, seeded_model
+from nanochat.model.gpt import GPT, ModelConfig
 from nanochat.model.kernels.choice import Kernels, choose_kernels
 from nanochat.model.kernels.referee import Referee
 from nanochat.model.kernels.worker import Worker
+from nanochat.model.seeding import seeded
 from nanochat.optim import Optimizer
 from nanochat.plan import Plan, model_config, rates_at
 from nanochat.store.records import Choices
@@ -49,13 +50,14 @@ def kernels_for(experiment: Experiment, plan: Plan, runtime: Runtime, again: boo
 
 
 def new_state(
-    experiment: Experiment, plan: Plan, runtime: Runtime, kernels: Kernels | None = None
+    experiment: Experiment, plan: Plan, runtime: Runtime, kernels: Kernels | None = None, model_seed: int | None = None
 ) -> tuple[TrainState, Choices]:
     """The state at step 0, and a description of every choice made."""
     configure_torch(runtime)
     kernels, rows = kernels or kernels_for(experiment, plan, runtime), rows_per_pass(experiment, plan, runtime)
-    model = seeded_model(model_config(experiment), experiment.seed).place(runtime.device, runtime.dtype, sdpa)
-    require_steady_evaluation(model)
+    with seeded(experiment.seed if model_seed is None else model_seed):
+        model = GPT(model_config(experiment))
+    require_steady_evaluation(model.place(runtime.device, runtime.dtype, sdpa))
     optimizer = Optimizer(model, experiment, plan.batch_lr_scale, runtime.ranks)
     if runtime.compile:
         model.compile_regions()

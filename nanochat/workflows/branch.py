@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from costs.ledger import total
-from nanochat.checkpoint import OPTIMIZER, Checkpoint, list_checkpoints
+from nanochat.checkpoint import OPTIMIZER, Checkpoint, list_checkpoints, model_seed
 from nanochat.config import (
     AUTO,
     HOW_IT_COMPUTES,
@@ -191,6 +191,7 @@ def origin_at(name: str, store: str | None, check: bool, mix_code: bool = False)
         recipe=source.weights_sha256()[:7],
         texts=[meta["record"].get("source", "")] if "record" in meta else [""],
         trained=[f"{_identity(meta, history)}-{split_rule(meta['experiment'], meta['data'])}"],
+        model_seed=model_seed(meta),
         fresh_moments=OPTIMIZER not in source.files(),
         cost_usd=None,
         wall_s=None,

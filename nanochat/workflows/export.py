@@ -72,7 +72,7 @@ def _read(name: str, store: str | None, stored_code: bool) -> tuple[Run | None, 
 def _with_own_code(source: Checkpoint) -> Portable:
     """Today's code, so long as it computes what the run's did. A store's code never runs unasked."""
     with suppress(OtherCode):
-        portable = _portable(source, gpt.GPT(source.config()), own_source())
+        portable = _portable(source, source.model(), own_source())
         if source.matches(partial(probe, portable.model)):
             return portable
     raise UserError(

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from nanochat import checkpoint
 from nanochat.chat.engine import Engine
-from nanochat.checkpoint import MODEL, Checkpoint, Damaged, OtherCode
+from nanochat.checkpoint import MODEL, Checkpoint, Damaged, OtherCode, model_seed
 from nanochat.config import Execution, home, user_path
 from nanochat.device.runtime import Runtime, choose_runtime, configure_torch
 from nanochat.errors import UserError
@@ -19,6 +19,7 @@ from nanochat.interchange.bundle import bundle
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels.choice import place_for_inference
 from nanochat.model.probe import agree, probe
+from nanochat.model.seeding import seeded
 from nanochat.store.history import AttemptLog
 from nanochat.store.provenance import training_sha256
 from nanochat.store.records import CheckpointMeta
@@ -110,7 +111,8 @@ def model_source(run: Run | None, source: Checkpoint) -> Files:
 def stored_model(package: str | None, source: Checkpoint) -> GPT:
     """The checkpoint in the model of an imported bundle."""
     stored, meta = importlib.import_module(".model_gpt", package), source.meta()
-    model: GPT = stored.GPT(stored.ModelConfig(**meta["model"]))
+    with seeded(model_seed(meta)):
+        model: GPT = stored.GPT(stored.ModelConfig(**meta["model"]))
     source.load_into(MODEL, model.state_dict())
     if "probe" in meta and not agree(meta["probe"], probe(model)):
         raise UserError(

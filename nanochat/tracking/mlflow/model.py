@@ -32,7 +32,7 @@ def save_model(folder: Path, portable: Portable, described: "Model | None" = Non
 
     os.environ.setdefault("MLFLOW_UV_AUTO_DETECT", "false")  # or the working folder's lock file would replace our pins
     code, is_chat_model = loader(portable.source), portable.meta.get("chat", False)
-    about = {"name": portable.meta["run"], "chat": is_chat_model, "gpt": asdict(portable.model.config)}
+    about = {"name": portable.meta["run"], "chat": is_chat_model, **portable.described()}
     example = {"messages": [{"role": "user", "content": "Hi"}]} if is_chat_model else ["The"]
     with tempfile.TemporaryDirectory() as staging, code.imported() as pyfunc:
         (data := Path(staging, "model")).mkdir()

@@ -12,6 +12,7 @@ from nanochat.chat.engine import Engine, Reply
 from nanochat.config import Sampling
 from nanochat.errors import UserError
 from nanochat.model.gpt import GPT, ModelConfig
+from nanochat.model.seeding import seeded
 from nanochat.text.tokenizer import Tokenizer
 
 NO_SEED = -1  # a parameter's default cannot be None
@@ -43,7 +44,8 @@ class Predictor:
 def _load_pyfunc(data_path: str) -> Predictor:
     folder = Path(data_path)
     about, tensors = json.loads((folder / "model.json").read_bytes()), load_file(folder / "model.safetensors")
-    model = GPT(ModelConfig(**about["gpt"]))
+    with seeded(about["model_seed"]):
+        model = GPT(ModelConfig(**about["gpt"]))
     model.load_state_dict({name: tensors[name] for name in model.state_dict()})
     model.to("cuda" if torch.cuda.is_available() else "cpu").for_inference()
     tokenizer = Tokenizer.from_json((folder / "tokenizer.json").read_bytes())
