@@ -23,6 +23,7 @@ from nanochat.store.provenance import model_code_sha256
 from nanochat.store.records import META_FIELDS, CheckpointMeta
 from nanochat.store.shapes import checked
 from nanochat.store.storage import Store, file_sha256, json_bytes
+from nanochat.text.template_probe import UPSTREAMS, template_probe
 from nanochat.text.tokenizer import Tokenizer
 
 FORMAT = 1
@@ -204,13 +205,16 @@ class Checkpoint:
     def matches(self, probe: Callable[[], list[float]]) -> bool | None:
         """Whether today's code computes what the code that saved it did. None if there is no telling."""
         meta, config = self.meta(), self.config()
-        if meta.get("probe") and not agree(meta["probe"], probe()):
+        if self.has_other_template() or (meta.get("probe") and not agree(meta["probe"], probe())):
             return False
         if meta.get("probe") and meta.get("seeded_probe"):
             return agree(meta["seeded_probe"], seeded_probe(config))
         if meta.get("model_code_sha256") in (None, *RELEASED_MODELS):  # None if imported
             return is_reference(replace(config, ngram_rows=0, key_offset=False))
         return meta["model_code_sha256"] == model_code_sha256() or None
+
+    def has_other_template(self) -> bool:
+        return (template := trained_template(self.meta())) is not None and template != template_probe(self.tokenizer())
 
     def how_to_restore(self) -> str:
         if not self.meta().keys() & {"probe", "seeded_probe"}:
@@ -239,6 +243,11 @@ class Checkpoint:
 
 def model_seed(meta: CheckpointMeta) -> int:
     return meta.get("model_seed", meta.get("experiment", {}).get("seed", 0))
+
+
+def trained_template(meta: CheckpointMeta) -> str | None:
+    """None for a base model. An import, or a checkpoint of an earlier release, has upstream's."""
+    return meta.get("template_probe", UPSTREAMS) if meta.get("chat") else None
 
 
 def checkpoint_at(store: Store, run_folder: str, attempt: int, step: int) -> Checkpoint:

@@ -17,7 +17,7 @@ from typing import NoReturn
 from nanochat import __version__
 from nanochat.cli.flags import Parser, without
 from nanochat.cloud.identity import known_cloud
-from nanochat.config import Execution, read_fields
+from nanochat.config import Execution, comma_list, read_fields
 from nanochat.errors import (
     EXIT_FAILED,
     EXIT_RESUMABLE,
@@ -123,7 +123,9 @@ def _whose_code(arguments: Namespace) -> stored_code.Maker | None:
         if not execution.stored_code:
             return stored_code.of_resume(execution.run_name, execution.store, known_cloud(execution.cloud))
         model = execution.from_ or given.get("model")
-        return stored_code.of_named(execution.run_name, given.get("name"), model, execution.store)
+        axes = dict(axis.lstrip("-").partition("=")[::2] for axis in given.get("vary", []))
+        models = comma_list(axes.get("from")) or ([model] if model else [])
+        return stored_code.of_named(execution.run_name, given.get("name"), models, execution.store)
 
 
 def _become(command: list[str], env: dict[str, str]) -> NoReturn:

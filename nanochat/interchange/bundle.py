@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 
 from nanochat.errors import UserError
+from nanochat.store.imports import reached_in
 from nanochat.store.source import Files, source_sha256
 
 # The real one registers an operator with torch, and a second copy would replace ours.
@@ -85,6 +86,9 @@ def bundle(source: Files, module: str) -> Bundle:
             if node in tree.body:
                 libraries |= {needed.partition(".")[0] for _, needed in statements}
         files[f"{_flat(name)}.py"] = b"".join(lines)
+    others = {name: b"" for name in source if not name.endswith(".py")}
+    if data := sorted(others.keys() & reached_in(others | originals, originals)):
+        raise UserError(f"The model's code reads {data[0]}, which cannot go with it. Put its values in a module.")
     return Bundle(_flat(module), files, originals, libraries - sys.stdlib_module_names - {"nanochat"})
 
 

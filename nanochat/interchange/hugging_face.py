@@ -2,10 +2,15 @@
 
 from pathlib import Path
 
+from transformers import PreTrainedTokenizerFast
+
+from nanochat.checkpoint import trained_template
+from nanochat.errors import UserError
 from nanochat.interchange.bundle import Bundle, bundle
 from nanochat.interchange.fast_tokenizer import tokenizer_files
 from nanochat.interchange.portable import Portable
 from nanochat.store.storage import json_bytes
+from nanochat.text.template_probe import CONVERSATION
 
 
 def write_hugging_face(folder: Path, portable: Portable, card: str) -> float:
@@ -41,11 +46,23 @@ def write_hugging_face(folder: Path, portable: Portable, card: str) -> float:
     }
     for name, data in files.items():
         (folder / name).write_bytes(data)
+    _check_template(folder, portable)
     portable.save_weights(folder / "model.safetensors", prefix="model.")
 
     with code.imported() as modeling:
         copy = modeling.NanochatForCausalLM.from_pretrained(folder)
         return portable.check(lambda tokens: copy(tokens).logits)
+
+
+def _check_template(folder: Path, portable: Portable) -> None:
+    if (trained := trained_template(portable.meta)) is None:
+        return
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    if tokenizer.apply_chat_template(CONVERSATION, add_generation_prompt=True, tokenize=False) != trained:
+        raise UserError(
+            "The model was trained with another chat template than the Jinja one in "
+            "nanochat/interchange/fast_tokenizer.py. Edit that to match, or export it with --format mlflow."
+        )
 
 
 def _listing(code: Bundle) -> bytes:

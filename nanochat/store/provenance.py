@@ -9,15 +9,15 @@ from pathlib import Path
 from nanochat import __version__
 from nanochat.errors import StoreUnavailable, UserError
 from nanochat.store.history import AttemptLog, History
-from nanochat.store.imports import reached
+from nanochat.store.imports import reached_in
 from nanochat.store.records import CodeVersion, Process
 from nanochat.store.requests import this_job
 from nanochat.store.run import Run
 from nanochat.store.source import (
-    PACKAGES,
     essence_sha256,
     git,
     own_source,
+    require_whole_source,
     source_sha256,
     stored_source,
     training_source_sha256,
@@ -33,6 +33,7 @@ def code_sha256() -> str:
 
 @cache
 def training_sha256() -> str:
+    require_whole_source()
     return training_source_sha256(own_source())
 
 
@@ -71,14 +72,13 @@ def check_same_code(run: Run, history: History) -> None:
 
 def model_code_sha256() -> str:
     """Of gpt.py and all that it imports."""
-    files = own_source()
-    return essence_sha256(reached(["nanochat/model/gpt.py"], files, files.get, generous=True))
+    return essence_sha256(reached_in(own_source(), ["nanochat/model/gpt.py"]))
 
 
 @cache
 def own_commit() -> str:
     commit = git("rev-parse", "HEAD").decode().strip()
-    return commit + "+" * bool(git("status", "--porcelain", "--", *PACKAGES))
+    return commit + "+" * bool(git("status", "--porcelain", "--", *{name.partition("/")[0] for name in own_source()}))
 
 
 def code_version() -> CodeVersion:

@@ -245,6 +245,7 @@ class CheckpointMeta(TypedDict, total=False):
     plan: Settings
     data: dict[str, str]  # hashes of the tokenizer and the rows
     chat: bool
+    template_probe: str  # a fixed conversation, as a chat model was trained to read it
     earlier_steps: int  # that the optimizer's moments had taken before step 0
 
 

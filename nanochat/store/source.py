@@ -9,14 +9,14 @@ import re
 import subprocess
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
 from nanochat.config import home
 from nanochat.errors import UserError
 from nanochat.store.history import AttemptLog
-from nanochat.store.imports import reached
+from nanochat.store.imports import among, from_working_folder, reached, reached_in
 from nanochat.store.run import Run
 from nanochat.store.storage import LocalStore
 
@@ -51,29 +51,52 @@ _LOGGING = re.compile(
 )
 
 
-@cache
 def own_source() -> Files:
-    """Tracked files and imported modules, so that a stray file of keys never goes along.
+    """Tracked files, and those that the code imports or names, so that a stray file of keys never goes along."""
+    return _survey()[0]
 
-    Read once, at start-up, so that an edit during a run is not taken for the code that is running.
-    """
-    paths = (path for name in PACKAGES for path in (ROOT / name).rglob("*.*") if path.suffix != ".pyc")
-    names = {path.relative_to(ROOT).as_posix() for path in paths}
-    is_installed = ROOT.name in ("site-packages", "dist-packages")  # then its neighbours are not the user's modules
+
+def require_whole_source() -> None:
+    """A file that can change the weights must be stored, and only git can say that an unnamed one is no secret."""
+    if untracked := _survey()[1]:
+        raise UserError(
+            f"Training may read {', '.join(untracked[:5])} by a computed name, but git does not track it. "
+            "Run `git add` on it so that runs store it, or move it out of that folder."
+        )
+
+
+@cache
+def _survey() -> tuple[Files, list[str]]:
+    """Read once, at start-up, so that an edit during a run is not taken for the code that is running."""
+    names = {name for package in PACKAGES for name in _files_at(package)}
+    is_installed = ROOT.name in ("site-packages", "dist-packages")  # then its neighbours are not the user's
 
     @cache
     def read(name: str) -> bytes | None:
         is_ours = name in names or not (is_installed or name.partition("/")[0] in PACKAGES)
         return (ROOT / name).read_bytes() if is_ours and (ROOT / name).is_file() else None
 
-    files = reached(["nanochat/__main__.py"], names, read, generous=False)
+    def find(pattern: str) -> Iterable[str]:
+        top = pattern.partition("/")[0]
+        return among(names if is_installed or top in ("", "*", *PACKAGES) else _files_at(top))(pattern)
+
+    files = reached(["nanochat/__main__.py"], among(names), read, generous=False)
+    possible = reached(_TRAINING, find, read, ends=_ONLY_WATCH, generous=True)
     if tracked := _listed_by_git(*PACKAGES):
         modules = [name for name in files if name.endswith(".py")]
         kept = tracked | _listed_by_git("--cached", "--others", "--exclude-standard", "--", *modules)
+        kept |= possible.keys() & _listed_by_git()
         files = {name: data for name in kept if (data := read(name)) is not None}
     # Even if git ignores it, since the run cannot be repeated without it.
-    files |= reached(_TRAINING, names, read, ends=_ONLY_WATCH, generous=True)
-    return dict(sorted(files.items()))
+    files |= reached(_TRAINING, find, read, ends=_ONLY_WATCH, generous=False) if tracked else possible
+    return dict(sorted(files.items())), sorted(possible.keys() - files.keys())
+
+
+def _files_at(pattern: str) -> set[str]:
+    """In the files and folders of the checkout's top that match, less hidden files and Python's caches."""
+    paths = (path for top in ROOT.glob(re.sub(r"\*+", "*", pattern)) for path in (top, *top.rglob("*")))
+    names = (path.relative_to(ROOT).as_posix() for path in paths if path.is_file())
+    return {name for name in names if not re.search(r"/\.|\.pyc$|__pycache__", name)}
 
 
 def _listed_by_git(*arguments: str) -> set[str]:
@@ -101,7 +124,7 @@ def source_sha256(files: Files) -> str:
 
 def training_source_sha256(files: Files) -> str:
     """Of what can change the weights, less its comments, docstrings, layout and logging."""
-    return essence_sha256(reached(_TRAINING, files, files.get, ends=_ONLY_WATCH, generous=True))
+    return essence_sha256(reached_in(files, _TRAINING, _ONLY_WATCH))
 
 
 def essence_sha256(files: Files) -> str:
@@ -169,6 +192,12 @@ def unpacked(files: Files) -> Path:
     for name, data in files.items():
         if not holds(folder.root, {name: data}):
             folder.write(name, data)
+    for name in sorted(from_working_folder(reached_in(files, _TRAINING, _ONLY_WATCH))):
+        if Path(name).is_file() and not holds(Path(), {name: files[name]}):
+            raise UserError(
+                f"The run's code would read {name} from the working folder, where it has changed. Restore it from "
+                f"{folder.root / name}. Code that finds the file through `Path(__file__)` gets the stored one."
+            )
     return folder.root
 
 

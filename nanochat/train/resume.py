@@ -12,6 +12,7 @@ from nanochat.model.kernels.choice import Kernels
 from nanochat.model.probe import Prober, seeded_probe
 from nanochat.store.provenance import model_code_sha256
 from nanochat.store.records import CheckpointMeta, Choices
+from nanochat.text.template_probe import template_probe
 from nanochat.train.checkpoint_store import CheckpointStore
 from nanochat.train.checkpointer import Checkpointer
 from nanochat.train.job import Job
@@ -57,7 +58,7 @@ def _go_on_more_simply(state: TrainState, choices: Choices, context: RankContext
 
 
 def _checkpoint_meta(job: Job, state: TrainState, data: Data) -> CheckpointMeta:
-    return {
+    meta: CheckpointMeta = {
         "model": asdict(state.model.config),
         "model_seed": job.model_seed,
         "model_code_sha256": model_code_sha256(),
@@ -67,3 +68,6 @@ def _checkpoint_meta(job: Job, state: TrainState, data: Data) -> CheckpointMeta:
         "data": data.identity(),
         "chat": isinstance(data, ChatData),
     }
+    if meta["chat"]:
+        meta["template_probe"] = template_probe(data.tokenizer)
+    return meta

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from nanochat import checkpoint
-from nanochat.checkpoint import MODEL, Checkpoint
+from nanochat.checkpoint import MODEL, Checkpoint, trained_template
 from nanochat.config import Execution, Experiment
 from nanochat.errors import UserError
 from nanochat.interchange.bundle import bundle
@@ -21,6 +21,7 @@ from nanochat.store.run import Run
 from nanochat.store.source import own_source
 from nanochat.store.stop import Stop
 from nanochat.store.storage import json_bytes
+from nanochat.text.template_probe import UPSTREAMS
 from nanochat.tracking.terminal import Terminal
 from nanochat.workflows.export import claimed
 from nanochat.workflows.models import from_newest_whole, locate, model_source, stored_model
@@ -86,6 +87,11 @@ def export_model(name: str, store: str | None, stored_code: bool, folder: Path) 
             raise UserError(
                 f"{meta['run']} has n-gram tables or the key offset, so it is not upstream's model and upstream "
                 "cannot load it. Export it with --format hf or --format mlflow."
+            )
+        if trained_template(meta) not in (None, UPSTREAMS):
+            raise UserError(
+                f"The chat template of {meta['run']} is not upstream's, so upstream would prompt it wrongly. "
+                "Export it with --format mlflow."
             )
         if not is_upstreams:
             raise UserError(

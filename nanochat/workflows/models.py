@@ -27,6 +27,7 @@ from nanochat.store.redaction import redact
 from nanochat.store.run import MODELS, Run, run_names
 from nanochat.store.source import Files, source_of
 from nanochat.store.storage import LocalStore
+from nanochat.text import conversation
 from nanochat.text.tokenizer import Encoder
 from nanochat.tracking.mlflow.view import MlflowView
 from nanochat.workflows.stores import open_store
@@ -84,9 +85,10 @@ def checked_model(source: Checkpoint, mix_code: bool = False) -> tuple[GPT, bool
     """In float32 on the CPU, with whether it is known to compute what it did when it was saved."""
     model = source.model()
     if not (matches := source.matches(lambda: probe(model))) and not mix_code:
-        changed = "have changed" if matches is False else "may have changed"
+        change = "model's mathematics have" if matches is False else "model's mathematics may have"
+        change = "chat template has" if source.has_other_template() else change
         raise OtherCode(
-            f"The model's mathematics {changed} since {source.meta()['run']} was trained. {source.how_to_restore()} "
+            f"The {change} changed since {source.meta()['run']} was trained. {source.how_to_restore()} "
             "Or add --mix-code (in Python, mix_code=True) to put its weights through your code, which is then recorded."
         )
     return model, bool(matches)
@@ -104,8 +106,10 @@ def maker_of(run: Run | None, source: Checkpoint) -> tuple[Run, AttemptLog]:
 
 
 def model_source(run: Run | None, source: Checkpoint) -> Files:
-    """gpt.py and what it imports, as the run stored them."""
-    return bundle(source_of(*maker_of(run, source)), GPT.__module__).originals
+    """gpt.py, the chat template if it differs from ours, and what they import, as the run stored them."""
+    files = source_of(*maker_of(run, source))
+    template = bundle(files, conversation.__name__).originals if source.has_other_template() else {}
+    return {**template, **bundle(files, GPT.__module__).originals}
 
 
 def stored_model(package: str | None, source: Checkpoint) -> GPT:

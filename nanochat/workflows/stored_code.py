@@ -10,7 +10,7 @@ from nanochat.store.attempt import refuse_if_alive
 from nanochat.store.history import AttemptLog
 from nanochat.store.provenance import COMMIT_VARIABLE, other_code
 from nanochat.store.run import Run, run_names
-from nanochat.store.source import source_of, stored_source, unpacked
+from nanochat.store.source import source_of, stored_source, training_source_sha256, unpacked
 from nanochat.tracking.mlflow.view import MlflowView
 from nanochat.workflows.processes import command_in
 from nanochat.workflows.stores import open_store
@@ -38,19 +38,24 @@ def of_resume(name: str | None, store: str | None, cloud: str | None) -> Maker |
     return run, attempt
 
 
-def of_named(name: str | None, sweep: str | None, model: str | None, store: str | None) -> Maker:
-    """That of the run or the sweep if it has begun, or else that of the model which it starts from."""
+def of_named(name: str | None, sweep: str | None, models: list[str], store: str | None) -> Maker:
+    """That of the run or the sweep if it has begun, or else that of the models which it starts from."""
     if name or sweep:
         opened = open_store(store)
         for run in (Run(opened, each) for each in run_names(opened)):
             is_named = run.name == name or (sweep and sweep_of(run.name, is_branch=True) == sweep)
             if is_named and (history := run.history()).attempts:
                 return run, history.last_to_save()
-    if not model:
+    if not models:
         raise UserError("--stored-code needs a run that has begun. Name one with --run-name or --from, or a sweep's.")
     from nanochat.workflows.models import from_newest_whole, maker_of
 
-    return maker_of(*from_newest_whole(model, store, lambda source: (source.meta(), source)[1]))
+    makers = [maker_of(*from_newest_whole(each, store, lambda source: (source.meta(), source)[1])) for each in models]
+    if len(makers) > 1 and len({training_source_sha256(source_of(*maker)) for maker in makers}) > 1:
+        raise UserError(
+            f"{' and '.join(models)} were trained by different code, and a sweep runs one. Give each its own sweep."
+        )
+    return makers[0]
 
 
 def command_for(maker: Maker, argv: list[str]) -> tuple[list[str], dict[str, str]]:

@@ -1,29 +1,31 @@
 """A result belongs to the code that made it."""
 
-import json
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch.nn.functional as F
 
 import nanochat
-from chats import conversations
-from corpora import write
-from helpers import ROOT, flags, sigterm_after
+from chats import tuning
+from checkouts import forget_the_source, in_checkout
+from helpers import flags, sigterm_after
+from nanochat.cli.main import main
 from nanochat.cli.runs import _row
+from nanochat.config import Sampling
 from nanochat.errors import UserError
+from nanochat.interchange.bundle import bundle
 from nanochat.model import gpt
 from nanochat.results.summary import summarize
-from nanochat.store import source
+from nanochat.store import provenance, source
 from nanochat.store.history import AttemptLog
+from nanochat.store.requests import JOB_VARIABLE
 from nanochat.store.source import own_source, training_source_sha256
 from nanochat.store.storage import locked
+from nanochat.text import conversation
 from nanochat.workflows.processes import _own_command
 from nanochat.workflows.settings import resolve
-from tasks import jsonl
 
 LOOP, GPT = "nanochat/train/loop.py", "nanochat/model/gpt.py"
 MUON = "nanochat/optim.py", "NORMUON_BETA = 0.9", "NORMUON_BETA = 0.5"
@@ -33,17 +35,11 @@ def gelu(mlp, h):
     return mlp.down(F.gelu(mlp.up(h)))
 
 
-def tuning(**more):
-    write(Path("chats.jsonl"), jsonl({"messages": each} for each in conversations(30)))
-    settings = {"model": "tiny", "data": "chats.jsonl", "num_iterations": 1, "tracking": 0, "report": 0}
-    return "sft", "--json", *flags(settings | more)
-
-
 @pytest.mark.parametrize(
     ("name", "importer", "line"),
     [
         ("nanochat/model/kernels/chunked_loss.py", LOOP, ""),
-        ("nanochat/model/kernels/brand_new.py", LOOP, ""),
+        ("nanochat/model/kernels/brand_new.py", "nanochat/model/kernels/choice.py", "FUSIONS['brand_new'] = ()"),
         ("nanochat/config.py", LOOP, ""),
         ("nanochat/checkpoint.py", LOOP, ""),
         ("nanochat/workflows/branch.py", LOOP, ""),
@@ -54,6 +50,12 @@ def tuning(**more):
         ("nanochat/model/mine.py", GPT, "importlib.import_module('.' + 'mi' + 'ne', __package__)"),
         ("nanochat/model/gains.json", GPT, "GAINS = Path(__file__).with_name('gains.json')"),
         ("my_layers.py", GPT, "import my_layers"),
+        ("nanochat/model/gpt.json", GPT, "Path(__file__).with_suffix('.json')"),
+        ("nanochat/model/tables/a", GPT, "Path(__file__).parent.rglob(PATTERN)"),
+        ("hparams.json", GPT, "Path(__file__).parents[2] / 'hparams.json'"),
+        ("hparams.json", LOOP, "open('./hparams.json')"),
+        ("rates_d12.json", LOOP, "open(f'rates_d{config.depth}.json')"),
+        ("configs/mine.yaml", "nanochat/data/packing.py", "Path(__file__).parents[2] / 'configs' / NAME"),
     ],
 )
 def test_whatever_training_reaches_counts(name, importer, line):
@@ -78,13 +80,44 @@ def test_the_views_do_not_count():
 def test_only_tracked_files_and_imported_modules_are_stored(checkout, has_git):
     tracked = set(own_source())
     strays = ["nanochat/secrets.py", "nanochat/chat/page.env", "nanochat/clé.py", "nanochat/cli/my_token.py"]
+    strays += ["nanochat/model/kernels/secrets.py", "nanochat/model/kernels/keys.txt", "tokenizer.json", "mlflow.db"]
     for name in [*strays, "nanochat/model/mine.py", "my_layers.py"]:
         (checkout / name).write_text("KEY = 'hunter2'")
     (checkout / ".gitignore").write_text("clé.py\n")
+    (checkout / "corpus.txt").write_text("Private.")
+    checkout.edit("nanochat/config.py", "def comma_list", "MY_DATA = 'corpus.txt'\ndef comma_list")
     checkout.edit(GPT, "import math\n", "import math, my_layers\nfrom . import mine\n# import nanochat.secrets\n")
     if not has_git:  # as on a VM
         shutil.rmtree(checkout / ".git")
     assert set(own_source()) == tracked | {"nanochat/model/mine.py", "my_layers.py"}
+
+
+def test_data_files_are_stored_and_one_that_may_be_a_secret_must_be_tracked_or_moved(cli, checkout):
+    for name in ("nanochat/model/gpt.json", "hparams.json", "nanochat/model/table.bin", "nanochat/model/.env"):
+        (checkout / name).write_text("1")
+    reads = "def unused():\n    Path(__file__).with_suffix('.json'), open('hparams.json')\n"
+    checkout.edit(GPT, "class GPT(", f"{reads}class GPT(")
+    assert cli.train().refused("nanochat/model/table.bin", "git add") and not cli.history()
+    subprocess.run(["git", "add", "nanochat/model/table.bin"], cwd=checkout, check=True)
+    forget_the_source()
+    files, identity = own_source(), provenance.training_sha256()
+    assert {"nanochat/model/gpt.json", "hparams.json", "nanochat/model/table.bin"} <= files.keys()
+    assert "nanochat/model/.env" not in files
+    with pytest.raises(UserError, match="cannot go with it"):
+        bundle(files, gpt.__name__)
+    shutil.rmtree(checkout / ".git")  # as on a VM
+    forget_the_source()
+    assert provenance.training_sha256() == identity
+
+
+def test_stored_code_is_not_left_to_read_todays_file_from_the_working_folder(cli, checkout, monkeypatch):
+    (checkout / "hparams.json").write_text("1")
+    checkout.edit(LOOP, "class Loop", "def unused():\n    open('hparams.json')\nclass Loop")
+    with sigterm_after(1):
+        cli.train()
+    checkout.edit("hparams.json", "1", "2")
+    monkeypatch.chdir(checkout)
+    assert cli.train().refused("hparams.json", "working folder")
 
 
 def test_after_an_edit_old_results_are_not_passed_off_as_new(cli, checkout):
@@ -189,13 +222,6 @@ def test_a_preset_at_another_size_has_that_sizes_horizon(cli):
     assert [resolve("h100_d12", {"depth": depth})[0].num_data_shards for depth in (12, 20)] == [28, -1]
 
 
-def in_checkout(checkout, *words):
-    shutil.copytree(ROOT / "entrypoints", checkout / "entrypoints", dirs_exist_ok=True)
-    done = subprocess.run([sys.executable, checkout / "entrypoints/run.py", *map(str, words)], capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
-    return json.loads(done.stdout), done.stderr.decode()
-
-
 @pytest.mark.slow
 def test_a_resume_goes_on_with_its_stored_code_and_the_flag_brings_it_to_other_commands(cli, checkout):
     unbroken = cli.train(run_name="unbroken").json
@@ -244,3 +270,71 @@ def test_a_model_that_cannot_be_probed_is_known_by_all_of_its_source(cli, checko
     assert cli(*chat).code == 0
     checkout.edit("nanochat/model/attention.py", "distance <= window", "distance < window")
     assert cli(*chat).refused("may have changed", "--stored-code", "--mix-code")
+
+
+def with_a_greeting(checkout, monkeypatch):
+    """Edits the chat template, on disk and in this process."""
+    checkout.edit(
+        "nanochat/text/conversation.py", '("<|user_start|>",), content,', '("<|user_start|>",), "Hi " + content,'
+    )
+    exec((checkout / "nanochat/text/conversation.py").read_text(), edited := {})
+    monkeypatch.setattr(conversation, "render", edited["render"])
+
+
+def test_chat_weights_keep_the_template_that_they_were_trained_with(cli, checkout, monkeypatch):
+    def prompt(model):
+        return model._engine.chat([{"role": "user", "content": "a"}], Sampling()).prompt
+
+    cli.train(num_iterations=1)
+    cli(*tuning(run_name="chat"))
+    before = prompt(nanochat.load("chat"))
+    with_a_greeting(checkout, monkeypatch)
+    assert cli("chat", "--model", "chat", "--prompt", "a").refused("chat template", "--stored-code", "--mix-code")
+    assert cli("export", "out", "--model", "chat", "--format", "mlflow").refused("--stored-code")
+    assert prompt(nanochat.load("chat", stored_code=True)) == before != prompt(nanochat.load("chat", mix_code=True))
+    assert cli("export", "out", "--model", "chat", "--stored-code").code == 0
+
+    assert cli(*tuning(run_name="edited")).code == 0 and nanochat.load("edited")  # a base model has no template
+    assert cli("export", "other", "--model", "edited").refused("not upstream's")
+
+
+@pytest.mark.slow
+def test_an_export_has_the_runs_template_or_is_refused(cli, checkout, monkeypatch):
+    cli.train(num_iterations=1)
+    cli(*tuning(run_name="chat"))
+    with_a_greeting(checkout, monkeypatch)
+    cli(*tuning(run_name="edited"))
+    assert cli("export", "hf", "--model", "edited", "--format", "hf").refused("fast_tokenizer.py")
+    for layout in ("hf", "mlflow"):
+        assert cli("export", layout, "--model", "chat", "--format", layout, "--stored-code").code == 0
+    assert b'"Hi "' not in next(Path("mlflow").rglob("text_conversation.py")).read_bytes()
+
+
+def test_a_sweep_over_parents_takes_their_stored_code_if_they_share_it(cli, checkout):
+    def sweep(parents):
+        return ["sweep", "--vary", f"from={parents}", "--stored-code", "--num-iterations", "2"]
+
+    cli.settings |= {"num_iterations": 1}
+    cli.train(run_name="p"), cli.train(run_name="p4", seed=4)
+    before = own_source()
+    checkout.edit(*MUON)
+    cli.train(run_name="newer")
+    started = []
+    assert main(sweep("p,p4"), lambda command, env: started.append(env["PYTHONPATH"]) or 0) == 0
+    assert source.holds(Path(started[0].split(":")[0]), before)
+    assert cli(*sweep("p,newer")).refused("different code")
+
+
+@pytest.mark.slow
+def test_a_relaunched_vm_goes_on_with_the_stored_code(cli, checkout, s3, home, monkeypatch):
+    unbroken = cli.train(run_name="unbroken").json
+    monkeypatch.setenv(JOB_VARIABLE, "the-job")
+    cli.settings |= {"max_stalled_attempts": 5}
+    with sigterm_after(3):
+        assert cli.train().code == 75
+    checkout.edit(*MUON)
+    for folder in (home, checkout / ".git"):  # a new VM has neither
+        shutil.rmtree(folder)
+    resumed, said = in_checkout(checkout, "train", "--json", *flags(cli.settings))
+    assert resumed["weights_sha256"] == unbroken["weights_sha256"] and not resumed["mixed_code"]
+    assert "stored" in said and resumed["attempts"][1]["code"] == resumed["attempts"][0]["code"]
