@@ -3,14 +3,15 @@
 import fnmatch
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache
 
 # Every command does this as it starts, and parsing would take many times as long.
 _COMMENT = re.compile(r"#(?: |import |from ).*")
 _IMPORT = re.compile(r"(?m)(?:^|[:;])[ \t]*(?:from +([\w.]+) +)?import +(\([^)]*|[^\n;#]*)")
 _MODULE = re.compile(r"""["'](nanochat\.[\w.]+)["']""")
 _COMPUTED = re.compile(r"""(?:import_module|__import__|iter_modules)\((?:f?["']([\w.]+)\.["'{])?""")
-_FILE = re.compile(r"""((?:open|Path)\(\s*f?)?["'](?:\.\.?/)*(\w(?:[\w/.*-]|\{[^{}]*\})*\.\w+)["']""")
+_FILE = re.compile(r"""["'](?:\.\.?/)*(\w(?:[\w/.*-]|\{[^{}]*\})*\.\w+)["']""")
+_OPENS = ("open(", "open(f", "Path(", "Path(f")
 _FOLDER = re.compile(r"""(?:/ |joinpath\(|join\(.*, |Path\()["'](\w[\w/-]*)["']""")
 # A path in these is that of a corpus, or lies within a store, unless it is opened as it stands.
 _KEEP_FILES = tuple(f"nanochat/{name}" for name in ("data/", "workflows/", "checkpoint.py", "config.py", "presets.py"))
@@ -44,7 +45,11 @@ def reached_in(files: Mapping[str, bytes], roots: Iterable[str], ends: Collectio
 
 
 def among(names: Collection[str]) -> Find:
-    return partial(fnmatch.filter, names)
+    def find(pattern: str) -> list[str]:
+        ending = pattern.rpartition("*")[2]  # which spares compiling most patterns
+        return [name for name in names if name.endswith(ending) and fnmatch.fnmatchcase(name, pattern)]
+
+    return find
 
 
 def from_working_folder(files: Mapping[str, bytes]) -> set[str]:
@@ -54,21 +59,26 @@ def from_working_folder(files: Mapping[str, bytes]) -> set[str]:
     return {each for pattern in patterns for each in among(files)(pattern) if not each.endswith(".py")}
 
 
+@cache
 def _text(code: bytes) -> str:
     return _COMMENT.sub("", code.decode(errors="replace")).replace("\\\n", " ")
 
 
-def _modules(name: str, text: str, find: Find, generous: bool) -> Iterator[str]:
+@cache
+def _imports(name: str, text: str) -> list[str]:
     package, modules = name.split("/")[:-1], [each.split(".") for each in _MODULE.findall(text)]
     for parent, listed in _IMPORT.findall(text):
         dots = len(parent) - len(parent.lstrip("."))
         base = (package[: len(package) + 1 - dots] if dots else []) + re.findall(r"\w+", parent)
         modules += [base + re.findall(r"\w+", each.split(" as ")[0]) for each in listed.split(",")]
-    for parts in modules:
-        for end in range(1, len(parts) + 1):
-            yield from (f"{'/'.join(parts[:end])}{suffix}" for suffix in (".py", "/__init__.py"))
+    stems = {"/".join(parts[: end + 1]) for parts in modules for end in range(len(parts))}
+    return [f"{stem}{suffix}" for stem in sorted(stems) for suffix in (".py", "/__init__.py")]
+
+
+def _modules(name: str, text: str, find: Find, generous: bool) -> Iterator[str]:
+    yield from _imports(name, text)
     for parent in _COMPUTED.findall(text):
-        folder = parent.replace(".", "/") or "/".join(package)
+        folder = parent.replace(".", "/") or name.rpartition("/")[0]
         for each in find(f"{folder}/*.py"):
             stem = each.removeprefix(f"{folder}/").removesuffix(".py")
             if stem.isidentifier() and (generous or re.search(rf"\b{stem}\b", text)):
@@ -77,7 +87,7 @@ def _modules(name: str, text: str, find: Find, generous: bool) -> Iterator[str]:
 
 def _data_files(name: str, text: str, find: Find, generous: bool) -> Iterator[str]:
     """Those that it names. One that knows where it is may also read any in its folder, or in a folder that it names."""
-    patterns = [*_named(name, text), *(f"*/{_pattern(path).rpartition('/')[2]}" for _, path in _FILE.findall(text))]
+    patterns = [*_named(name, text), *(f"*/{path.rpartition('/')[2]}" for path, _ in _paths(text))]
     if "__file__" in text:
         patterns.append(f"{name.removesuffix('py')}*")
         if generous:
@@ -88,8 +98,11 @@ def _data_files(name: str, text: str, find: Find, generous: bool) -> Iterator[st
 def _named(name: str, text: str) -> list[str]:
     """Patterns for the paths that it may mean as relative to the checkout."""
     all_count = "__file__" in text or not name.startswith(_KEEP_FILES)
-    return [_pattern(path) for opened, path in _FILE.findall(text) if all_count or opened]
+    return [path for path, is_opened in _paths(text) if all_count or is_opened]
 
 
-def _pattern(path: str) -> str:
-    return re.sub(r"\{.*?\}", "*", path)
+@cache
+def _paths(text: str) -> list[tuple[str, bool]]:
+    """Each quoted file name as a pattern, and whether it is opened as it stands."""
+    found = _FILE.finditer(text)
+    return [(re.sub(r"\{.*?\}", "*", each[1]), text.endswith(_OPENS, 0, each.start())) for each in found]

@@ -72,7 +72,7 @@ class Passes:
             if self.rows == 1:
                 raise RunFailed("Not even one row fits in memory. Use a larger GPU, or lower --depth or --max-seq-len.")
             log.warning(
-                "A device batch of %d does not fit. Going on with %d; the steps stay the same.",
+                "A device batch of %d does not fit. Going on with %d; each step keeps its rows.",
                 self.rows,
                 self.rows // 2,
             )

@@ -32,7 +32,7 @@ from nanochat.store.provenance import check_same_code
 from nanochat.store.records import Billing, Event, RunRecord
 from nanochat.store.requests import STOP_COMMAND, asked_to_stop, count_start, forget_starts, this_job
 from nanochat.store.run import PATIENCE_S, Run
-from nanochat.store.source import keep_source
+from nanochat.store.source import keep_source, require_whole_source
 from nanochat.store.spare import recover_journals
 from nanochat.store.storage import Store, retry
 from nanochat.tracking.notifications import Notifier
@@ -94,6 +94,7 @@ class Leader:
         if execution.check_fit and not (before and before.finished):
             check_memory(job.experiment, job.plan, job.runtime)
             check_disk(job.experiment, job.plan, job.source, run.store, run.folder, execution.keep_every)
+        require_whole_source()
         self._is_new = run.create(**job.record())
         if before:
             refuse_if_alive(run, before)
