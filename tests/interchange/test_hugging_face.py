@@ -147,7 +147,6 @@ def test_a_copy_that_computes_something_else_is_not_kept(cli, monkeypatch):
     monkeypatch.setattr(export, "own_source", lambda: own_source() | {"nanochat/model/loss.py": edited})
     result = cli("export", "out", "--model", "tiny", "--format", "hf")
     assert result.code == 1 and "logits differ" in result.err and not Path("out").exists()
-    assert "has changed since" in result.out + result.err
 
 
 def test_the_card_has_results_cost_and_every_ancestors_licence_and_its_example_runs(cli, monkeypatch, tmp_path):

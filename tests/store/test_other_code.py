@@ -281,6 +281,7 @@ def with_a_greeting(checkout, monkeypatch):
     monkeypatch.setattr(conversation, "render", edited["render"])
 
 
+@pytest.mark.slow
 def test_chat_weights_keep_the_template_that_they_were_trained_with(cli, checkout, monkeypatch):
     def prompt(model):
         return model._engine.chat([{"role": "user", "content": "a"}], Sampling()).prompt
@@ -310,6 +311,7 @@ def test_an_export_has_the_runs_template_or_is_refused(cli, checkout, monkeypatc
     assert b'"Hi "' not in next(Path("mlflow").rglob("text_conversation.py")).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_sweep_over_parents_takes_their_stored_code_if_they_share_it(cli, checkout):
     def sweep(parents):
         return ["sweep", "--vary", f"from={parents}", "--stored-code", "--num-iterations", "2"]

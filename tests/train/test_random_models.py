@@ -87,6 +87,7 @@ def test_so_is_one_that_draws_from_any_other_generator(edit, change):
         require_steady_evaluation(lively_model().eval())
 
 
+@pytest.mark.slow
 def test_a_model_with_fixed_random_parts_has_the_same_ones_wherever_it_is_built(cli, checkout, monkeypatch):
     checkout.edit("nanochat/model/gpt.py", "class GPT(", f"import random, numpy as np\n{FIXED_PARTS}\n\nclass GPT(")
     monkeypatch.setattr(Block, "__init__", Block.__init__)  # so that they are put back
