@@ -14,6 +14,7 @@ dependencies:
       - fastapi==0.168.4
       - huggingface_hub==2.8.0
       - matplotlib==3.11.2
+      - msgspec==0.23.0
       - numpy==2.4.6
       - psutil==7.2.2
       - pyarrow==26.0.1

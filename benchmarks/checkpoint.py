@@ -14,13 +14,12 @@ from nanochat.device.runtime import choose_runtime
 from nanochat.model.probe import Prober
 from nanochat.plan import make_plan
 from nanochat.store.attempt import Attempt, attempt_info
+from nanochat.store.locations import open_store
 from nanochat.store.run import Run
 from nanochat.store.stop import Stop
 from nanochat.text.tokenizer import Tokenizer
-from nanochat.train.checkpoint_store import CheckpointStore
-from nanochat.train.checkpointer import Checkpointer
+from nanochat.train.checkpointer import Checkpointer, CheckpointStore
 from nanochat.train.setup import new_state
-from nanochat.workflows.stores import open_store
 
 
 def resident_gb() -> float:
@@ -44,7 +43,7 @@ def main(location: str) -> None:
     threading.Thread(target=sample_memory, daemon=True).start()
     tokenizer = Tokenizer([bytes([byte]) for byte in range(256)])
     checkpointer = Checkpointer(
-        RankContext(attempt.stop, attempt),
+        RankContext(attempt.stop, attempt.run.store, attempt),
         state,
         lambda _: CheckpointStore(attempt, state.tensors(), tokenizer, {}, execution, Prober(state.model, 0)),
     )

@@ -4,7 +4,7 @@ from os import PathLike, fspath
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from nanochat.workflows.notebook import Model
+    from nanochat.notebook import Model
 
 __version__ = "0.1.0"
 
@@ -17,6 +17,6 @@ def load(
     mix_code: bool = False,
 ) -> "Model":
     """A model to `generate`, `chat` and `score` with. The arguments are as the flags of the same names."""
-    from nanochat.workflows.notebook import load
+    from nanochat.notebook import load
 
     return load(fspath(model), fspath(store) if store else None, stored_code, mix_code)

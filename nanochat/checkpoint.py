@@ -20,8 +20,7 @@ from nanochat.model.gpt import GPT, ModelConfig
 from nanochat.model.probe import agree, is_reference, seeded_probe
 from nanochat.model.seeding import seeded
 from nanochat.store.provenance import model_code_sha256
-from nanochat.store.records import META_FIELDS, CheckpointMeta
-from nanochat.store.shapes import checked
+from nanochat.store.records import META_FIELDS, CheckpointMeta, checked
 from nanochat.store.storage import Store, file_sha256, json_bytes
 from nanochat.text.template_probe import UPSTREAMS, template_probe
 from nanochat.text.tokenizer import Tokenizer

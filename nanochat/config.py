@@ -1,14 +1,17 @@
 """Settings. Each field is a command-line flag and an MLflow parameter of the same name."""
 
 import math
-import operator
 import os
 import re
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args
+
+import msgspec
 
 from nanochat.errors import UserError
+from nanochat.model_settings import ModelSettings, setting
 
 AUTO = -1  # derive the value
 NEVER = -1  # for an "every"
@@ -16,7 +19,7 @@ MIN_VOCAB_SIZE = 256 + 9  # the bytes and the special tokens
 ATTENTION_KERNELS = ("fa3", "flex", "cudnn", "fa2", "torch-flash", "sdpa")  # in order of preference
 MEASURES = ("bpb", "core", "sample", "chat")
 
-_LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
+_LIMITS = {"at_least": "ge", "above": "gt", "at_most": "le"}
 
 
 def home() -> Path:
@@ -52,11 +55,6 @@ def comma_list(text: str | None) -> list[str]:
     return list(dict.fromkeys(item.strip() for item in (text or "").split(",") if item.strip()))
 
 
-def setting(default: Any, help: str, **rules: Any) -> Any:
-    """A field with its help and rules: `at_least`, `above`, `at_most`, `choices`, and `also` for an exempt value."""
-    return field(default=default, metadata={"help": help, **rules})
-
-
 def derived(help: str, default: Any = AUTO, **rules: Any) -> Any:
     """A setting that also takes `auto`, or -1."""
     return setting(default, help, also=AUTO, takes_auto=True, **rules)
@@ -73,28 +71,32 @@ def text_encoding() -> Any:
 def check_rules(settings: Any) -> None:
     for spec in fields(settings):
         value, rules = getattr(settings, spec.name), spec.metadata
-        if value is None or value == rules.get("also"):
-            continue
-        problem = None
-        if isinstance(value, float) and not math.isfinite(value):
-            problem = "a finite number"
-        elif "choices" in rules and value not in rules["choices"]:
-            problem = "one of " + ", ".join(rules["choices"])
-        elif value and "encoding" in rules:
-            try:
-                "a".encode(value)
-            except (LookupError, ValueError):
-                problem = "an encoding that Python knows, such as utf-8, cp1251 or shift_jis"
-        for limit, holds in _LIMITS.items():
-            if not problem and limit in rules and not holds(value, rules[limit]):
-                problem = f"{limit.replace('_', ' ')} {rules[limit]}"
-        if problem:
+        if value is not None and value != rules.get("also") and (wanted := _unmet(value, spec.type, rules)):
             also = f", or {rules['also']}" if "also" in rules else ""
-            raise UserError(f"{flag(spec.name)} is {value!r}; it must be {problem}{also}.")
+            raise UserError(f"{flag(spec.name)} is {value!r}; it must be {wanted}{also}.")
+
+
+def _unmet(value: Any, kind: Any, rules: Mapping[str, Any]) -> str | None:
+    if isinstance(value, float) and not math.isfinite(value):
+        return "a finite number"
+    if value not in rules.get("choices", [value]):
+        return "one of " + ", ".join(rules["choices"])
+    limits, kind = {name: rules[name] for name in _LIMITS if name in rules}, (get_args(kind) or [kind])[0]
+    try:
+        if limits:
+            msgspec.convert(value, Annotated[kind, msgspec.Meta(**{_LIMITS[name]: at for name, at in limits.items()})])
+        if value and "encoding" in rules:
+            "a".encode(value)
+    except msgspec.ValidationError:
+        bounds = " and ".join(f"{name.replace('_', ' ')} {at}" for name, at in limits.items())
+        return f"{'a whole number, ' * (kind is int and not isinstance(value, int))}{bounds}"
+    except (LookupError, ValueError):
+        return "an encoding that Python knows, such as utf-8, cp1251 or shift_jis"
+    return None
 
 
 @dataclass(frozen=True)
-class Experiment:
+class Experiment(ModelSettings):
     """What a run computes. Fixed for the life of the run."""
 
     depth: int = setting(12, "layers; width, batch and horizon follow from it", at_least=1, at_most=256)

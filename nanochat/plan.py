@@ -1,7 +1,7 @@
 """What follows from the settings: sizes, batch, horizon and schedules."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import torch
 
@@ -9,6 +9,7 @@ from nanochat.config import AUTO, Experiment
 from nanochat.errors import UserError
 from nanochat.model.gpt import GPT, SMEAR_CHANNELS, Linear, ModelConfig, round_up
 from nanochat.model.sampled_softmax import MEAN_SHARE, share_at
+from nanochat.model_settings import ModelSettings
 
 REFERENCE_DEPTH = 12  # the recipe is tuned here and scaled to other depths
 REFERENCE_BATCH = 2**19
@@ -72,6 +73,7 @@ def model_config(experiment: Experiment) -> ModelConfig:
         window_pattern=experiment.window_pattern,
         ngram_rows=usual_rows if experiment.ngram_rows == AUTO else experiment.ngram_rows,
         key_offset=experiment.uses(experiment.key_offset),
+        **{spec.name: getattr(experiment, spec.name) for spec in fields(ModelSettings)},
     )
 
 

@@ -15,7 +15,7 @@ from checkouts import Checkout, forget_the_source
 from environments import HARNESS, Environment
 from helpers import ROOT, Cli, write_corpus
 from metadata_server import metadata_server
-from nanochat.cloud import notices
+from nanochat.cloud import metadata as notices
 from nanochat.store import source
 from s3_server import Gateway, moto_server
 
@@ -186,7 +186,7 @@ def harness():
 
 @pytest.fixture
 def no_retries(monkeypatch):
-    from nanochat.cloud import s3
+    from nanochat.store import s3
 
     monkeypatch.setattr(s3, "CLIENT", s3.CLIENT.merge(Config(retries={"total_max_attempts": 1})))
 

@@ -18,8 +18,8 @@ import pytest
 
 import warm
 from nanochat.cli.main import main
+from nanochat.store.locations import open_store
 from nanochat.store.run import Run
-from nanochat.workflows.stores import open_store
 
 ROOT = Path(__file__).parents[1]
 TINY = {
@@ -240,7 +240,7 @@ class Cli:
 @contextlib.contextmanager
 def after_each_step(action):
     """Call `action(state)` after each real step of a run in this process."""
-    from nanochat.train import loop
+    from nanochat.train import trainer as loop
 
     def step_then_act(state, *arguments):
         loss = real_step(state, *arguments)
@@ -255,7 +255,7 @@ def after_each_step(action):
 
 def hold_after(step, barrier):
     """In a child: wait there, with the journal and any save stored, until asked to stop or the barrier is removed."""
-    from nanochat.train.loop import Loop
+    from nanochat.train.trainer import Loop
 
     def evaluate_then_wait(loop, **options):
         evaluate(loop, **options)

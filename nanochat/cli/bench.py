@@ -7,10 +7,10 @@ from typing import Any
 
 from nanochat.cli.flags import add_settings, add_switch, read_settings, whole_number
 from nanochat.config import Execution, Experiment, user_path
+from nanochat.device.processes import hand_over_if_many
 from nanochat.errors import UserError
 from nanochat.results.figures import figure
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.processes import hand_over_if_many
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,9 +34,9 @@ def _measure(
     arguments: argparse.Namespace, experiment: Experiment, execution: Execution, terminal: Terminal
 ) -> dict[str, Any]:
     from nanochat.device.ranks import joined
+    from nanochat.footprint import check_memory
     from nanochat.hardware.bench import VARIED, Bench, matmul_ceiling
     from nanochat.plan import make_plan
-    from nanochat.train.footprint import check_memory
     from nanochat.train.job import runtime_for
 
     with joined(execution.device) as ranks:

@@ -5,14 +5,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from nanochat.billing.spending import change_book, read_book
 from nanochat.cli.flags import add_store
 from nanochat.errors import UserError
 from nanochat.results.figures import dollars
 from nanochat.results.index import all_summaries
-from nanochat.results.spending import change_book, read_book
 from nanochat.spot.follow import close_ended_jobs
+from nanochat.store.locations import open_store
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.stores import open_store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

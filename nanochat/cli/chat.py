@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
     sampling, execution = read_fields(Sampling, vars(arguments)), read_fields(Execution, vars(arguments))
     from nanochat.chat.engine import ContextFull
-    from nanochat.workflows.models import load_engine
+    from nanochat.loading import load_engine
 
     engine = load_engine(arguments.model, execution)
     if arguments.prompt is not None:

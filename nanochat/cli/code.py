@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from nanochat.cli.flags import add_store, whole_number
 from nanochat.config import user_path
 from nanochat.errors import UserError
+from nanochat.store.locations import open_store
 from nanochat.store.records import CodeVersion
 from nanochat.store.run import Run
 from nanochat.store.source import Files, diff, own_source, stored_source, training_source_sha256
 from nanochat.store.storage import LocalStore
 from nanochat.tracking.terminal import Terminal, plain
-from nanochat.workflows.stores import open_store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

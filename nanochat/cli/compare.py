@@ -11,11 +11,11 @@ from nanochat.errors import UserError
 from nanochat.results.compare import as_csv, compare, priced, recipe_of
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import Summary
+from nanochat.store.locations import open_store
 from nanochat.store.records import Settings
 from nanochat.store.storage import atomic_path
 from nanochat.tracking.printouts import print_comparison
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.stores import open_store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,10 +9,10 @@ from nanochat.cli.flags import add_settings, given_settings, read_settings
 from nanochat.config import user_path
 from nanochat.errors import UserError
 from nanochat.results.index import all_summaries
+from nanochat.store.locations import open_store
 from nanochat.store.storage import atomic_path
 from nanochat.tracking.printouts import print_estimate, print_fit
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.stores import open_store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,11 +31,11 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
         raise UserError(f"--target-bpb is {arguments.target_bpb}; it must be above 0.")
     if arguments.plot and not arguments.plot.lower().endswith(".png"):
         raise UserError(f"--plot {arguments.plot} must end in .png.")
-    from nanochat.workflows.estimate import estimate_run
+    from nanochat.billing.estimate import estimate_run
 
     runs, result = all_summaries(open_store(vars(arguments).get("store"))), {}
     if arguments.fit:
-        from nanochat.workflows.fit import Ladder
+        from nanochat.study.fit import Ladder
 
         given = given_settings(arguments)
         if "from_" in given:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from nanochat.cli.flags import EVAL_EXECUTION, add_fields
 from nanochat.config import Execution, Scoring, read_fields
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.signals import stoppable
+from nanochat.train.command import stoppable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
     request, execution = read_fields(Scoring, vars(arguments)), read_fields(Execution, vars(arguments))
-    with stoppable(arguments.stop, execution, terminal) as watchdog:
-        with watchdog.stop.interruptible():
-            from nanochat.workflows.evaluate import evaluate
+    with stoppable(execution, arguments.started, terminal, arguments.stop) as command:
+        with command.stop.interruptible():
+            from nanochat.evaluate import evaluate
 
-        return evaluate(request, execution, watchdog, terminal, arguments.started)
+        return evaluate(request, command)

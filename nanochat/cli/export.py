@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
     if not arguments.folder and arguments.format != "mlflow":
         raise UserError("A folder to write to is required: nanochat export FOLDER --model NAME.")
-    from nanochat.workflows.export import export_hugging_face, export_mlflow, log_model
-    from nanochat.workflows.interchange import export_model
+    from nanochat.export.formats import export_hugging_face, export_mlflow, log_model
+    from nanochat.export.upstream_runs import export_model
 
     model = arguments.model, arguments.store, arguments.stored_code
     if not arguments.folder:

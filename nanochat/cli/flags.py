@@ -14,7 +14,7 @@ from nanochat.config import AUTO, WHAT_IT_MEASURES, Execution, Experiment, Sampl
 from nanochat.errors import UserError
 from nanochat.presets import PRESETS
 from nanochat.store.records import Settings
-from nanochat.workflows.settings import resolve
+from nanochat.train.settings import resolve
 
 # Of the execution settings: those that `eval` takes, and those that `sft` does not.
 EVAL_EXECUTION = (

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
-    from nanochat.workflows.interchange import import_model
+    from nanochat.export.upstream_runs import import_model
 
     source = user_path(arguments.folder), arguments.checkpoint
     return import_model(*source, arguments.run_name, arguments.store, arguments.stop, terminal, arguments.started)

@@ -14,7 +14,7 @@ from nanochat.cli.flags import (
 from nanochat.spot.skypilot import checkout
 from nanochat.spot.task import Task
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.points import Point
+from nanochat.train.settings import Point
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,7 @@ from argparse import Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable
 from typing import NoReturn
 
-from nanochat import __version__
+from nanochat import __version__, stored_code
 from nanochat.cli.flags import Parser, without
 from nanochat.cloud.identity import known_cloud
 from nanochat.config import Execution, comma_list, read_fields
@@ -36,12 +36,11 @@ from nanochat.errors import (
     not_installed,
 )
 from nanochat.store import clock
+from nanochat.store.locations import caches_in_use
 from nanochat.store.provenance import own_commit
 from nanochat.store.source import own_source
 from nanochat.store.stop import Stop
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows import stored_code
-from nanochat.workflows.stores import caches_in_use
 
 NEED_NO_CACHES = ("store", "show", "sync", "ui", "chat", "serve")  # and may run for days
 

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Mapping
 
 from nanochat.cli.flags import add_settings, read_settings
+from nanochat.store.locations import bucket_opener, writable_store
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.stores import bucket_opener, writable_store
 
 add_arguments = add_settings
 
@@ -17,9 +17,9 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
         from nanochat.data.cache import Cache
         from nanochat.data.prepare import prepare
         from nanochat.data.sources import find_source
+        from nanochat.footprint import check_disk
         from nanochat.plan import make_plan
-        from nanochat.train.footprint import check_disk
-        from nanochat.workflows.branch import find_origin
+        from nanochat.train.branch import find_origin
 
         plan = make_plan(experiment)
         source = find_source(experiment, plan.tokens, bucket_opener(execution))

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
-    from nanochat.workflows.pricing import USERS_TABLE, offers
+    from nanochat.billing.pricing import USERS_TABLE, offers
 
     if arguments.refresh and not refresh_catalog():
         raise RunFailed("SkyPilot could not update its catalog. `sky gpus list H100` says why.")

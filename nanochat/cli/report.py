@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from nanochat.cli.flags import add_store
 from nanochat.config import user_path
 from nanochat.results.report import report_files
+from nanochat.store.locations import open_store
 from nanochat.store.run import Run
 from nanochat.store.storage import LocalStore
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.stores import open_store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,10 +13,10 @@ from nanochat.results.report import refresh_report
 from nanochat.results.series import cost_from_scratch
 from nanochat.results.summary import Summary, run_status, summarize
 from nanochat.store.history import History
+from nanochat.store.locations import open_store
 from nanochat.store.records import Price
 from nanochat.store.run import Run
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.stores import open_store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
-    from nanochat.workflows.pricing import aws_spot_price
+    from nanochat.billing.pricing import aws_spot_price
 
     given = read_fields(Execution, vars(arguments)).price_per_hour
     run = Run(open_store(arguments.store), arguments.name)

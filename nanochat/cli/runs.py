@@ -9,8 +9,8 @@ from nanochat.results.core_results import is_partial
 from nanochat.results.figures import dollars, duration, figure
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import Summary
+from nanochat.store.locations import open_store
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.stores import open_store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

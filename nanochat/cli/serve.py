@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     from nanochat.chat.server import make_app
-    from nanochat.workflows.models import load_engine
+    from nanochat.loading import load_engine
 
     with listener, contextlib.suppress(KeyboardInterrupt):
         engine = load_engine(arguments.model, read_fields(Execution, vars(arguments)))

@@ -7,10 +7,10 @@ from functools import partial
 
 from nanochat.cli.flags import PRETRAINING_ONLY, add_fields, whole_number
 from nanochat.config import Execution, Finetuning, read_fields
+from nanochat.device.processes import hand_over_if_many
 from nanochat.errors import UserError
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.processes import hand_over_if_many
-from nanochat.workflows.signals import stoppable
+from nanochat.train.command import stoppable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,13 +26,13 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     if arguments.preview < 0:
         raise UserError(f"--preview is {arguments.preview}; it must be a number of conversations.")
     if arguments.preview:
-        from nanochat.workflows.finetune import preview
+        from nanochat.train.sft import preview
 
         return preview(settings, execution, arguments.preview, terminal)
     hand_over_if_many(arguments.argv, execution, arguments.stop)
-    with stoppable(arguments.stop, execution, terminal) as watchdog:
-        with watchdog.stop.interruptible():
-            from nanochat.workflows.finetune import make_job
-            from nanochat.workflows.train import train
+    with stoppable(execution, arguments.started, terminal, arguments.stop) as command:
+        with command.stop.interruptible():
+            from nanochat.train.sft import make_job
+            from nanochat.train.trainer import train
 
-        return train(partial(make_job, settings, execution), execution, watchdog, terminal, arguments.started)
+        return train(partial(make_job, settings, execution), command)

@@ -9,10 +9,10 @@ from nanochat.errors import Interrupted
 from nanochat.results.summary import MIXTURE, summarize
 from nanochat.results.tables import attempts_table, cost_table
 from nanochat.spot.follow import follow
+from nanochat.store.locations import awaited_store, open_store
 from nanochat.store.run import Run
 from nanochat.tracking.printouts import print_summary
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.stores import awaited_store, open_store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     tracker = Tracker("MLFLOW_RUN_ID" in os.environ, terminal)
     try:
         stages = _settings_by_stage(arguments)
-        from nanochat.workflows.speedrun import speedrun
+        from nanochat.study.speedrun import speedrun
 
         return speedrun(*stages, arguments.json, arguments.stop, terminal)
     finally:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from nanochat.cli.flags import add_store
 from nanochat.spot.follow import stop_runs
+from nanochat.store.locations import open_store
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.stores import open_store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Mapping
 
 from nanochat.cli.flags import add_store, add_switch
+from nanochat.store.locations import open_store
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.stores import open_store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +15,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
-    from nanochat.workflows.caches import show_store
+    from nanochat.housekeeping.caches import show_store
 
     return show_store(open_store(arguments.store), arguments.clear_caches, arguments.yes, terminal)

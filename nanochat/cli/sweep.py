@@ -19,11 +19,11 @@ from nanochat.config import as_flags, comma_list
 from nanochat.errors import NoBucketYet, UserError
 from nanochat.results.sweeps import SETTINGS, name_in_sweep
 from nanochat.spot.task import Task
+from nanochat.store.locations import open_store
 from nanochat.store.provenance import training_sha256
 from nanochat.store.storage import fingerprint
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.points import Point
-from nanochat.workflows.stores import open_store
+from nanochat.train.settings import Point
 
 MAX_RUNS = 500
 
@@ -46,14 +46,14 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     name, points = _grid(arguments)
     if task:
         from nanochat.spot.launch import launch
-        from nanochat.workflows.sweep import check_one_code
+        from nanochat.study.sweep import check_one_code
 
         with suppress(NoBucketYet):
             check_one_code(name, points, open_store(points[0].execution.store))
         result = {"name": name} | launch(points, task, arguments.stop, terminal, **launch_switches(arguments))
         terminal.say(f"Compare them with: nanochat compare '{name}-*' --store {result['store']}")
         return result
-    from nanochat.workflows.sweep import sweep
+    from nanochat.study.sweep import sweep
 
     return sweep(name, points, arguments.yes, arguments.json, arguments.stop, terminal)
 

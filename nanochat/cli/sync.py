@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Mapping
 
 from nanochat.cli.flags import add_store, add_switch
+from nanochat.store.locations import awaited_store, open_store
+from nanochat.tracking.mlflow.sync import sync
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.stores import awaited_store, open_store
-from nanochat.workflows.sync import sync
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

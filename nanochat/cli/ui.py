@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from nanochat.cli.flags import add_store, add_switch, whole_number
 from nanochat.errors import UserError
+from nanochat.store.locations import open_store
+from nanochat.tracking.mlflow.ui import ui
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.stores import open_store
-from nanochat.workflows.ui import ui
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

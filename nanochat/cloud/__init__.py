@@ -1,1 +1,1 @@
-"""What is particular to clouds: S3, preemption notices, and which cloud this is."""
+"""Which cloud this machine is on, and what its metadata service says."""

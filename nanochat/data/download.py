@@ -12,7 +12,7 @@ from huggingface_hub.utils import disable_progress_bars
 
 from nanochat.data.progress import Progress
 from nanochat.errors import HubUnavailable, RunFailed, first_line
-from nanochat.store import pulse
+from nanochat.store import clock
 from nanochat.store.storage import file_sha256, retry
 
 WORKERS = 8
@@ -42,7 +42,7 @@ def raise_if_busy(error: BaseException | None) -> None:
     while error:
         status = getattr(getattr(error, "response", None), "status_code", 0)
         if status == 429 or status >= 500:
-            pulse.beat()  # the wait has a limit of its own
+            clock.beat()  # the wait has a limit of its own
             raise HubUnavailable(f"it answers {status}") from error
         if type(error).__name__ in _DROPPED:
             raise HubUnavailable("the connection dropped") from error

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from nanochat.device.ranks import Ranks
 from nanochat.store.attempt import Attempt
 from nanochat.store.stop import Stop
+from nanochat.store.storage import Store
 
 T = TypeVar("T")
 
@@ -13,8 +14,8 @@ T = TypeVar("T")
 class RankContext:
     """Only the leader has the attempt, with its journal and store. Other code reaches it through these methods."""
 
-    def __init__(self, stop: Stop, attempt: Attempt | None, ranks: Ranks = Ranks()) -> None:
-        self.stop, self.ranks, self._attempt = stop, ranks, attempt
+    def __init__(self, stop: Stop, store: Store, attempt: Attempt | None, ranks: Ranks = Ranks()) -> None:
+        self.stop, self.store, self.ranks, self._attempt = stop, store, ranks, attempt
 
     def on_leader(self, work: Callable[[Attempt], T]) -> T | None:
         """Do the work on the leader alone. The other ranks do not wait."""

@@ -18,9 +18,9 @@ from nanochat.errors import first_line
 from nanochat.model.kernels.choice import obstacle
 from nanochat.optim import Lap, no_lap
 from nanochat.plan import Plan, rates_at
-from nanochat.train.meter import collector_off
 from nanochat.train.setup import new_state, settle_fp8
 from nanochat.train.step import train_step
+from nanochat.train.trainer import collector_off
 
 WARMUP_STEPS = 2
 RING_STEPS = 8  # of distinct batches

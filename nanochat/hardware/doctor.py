@@ -19,12 +19,12 @@ from nanochat.device.runtime import (
     peak_flops,
 )
 from nanochat.errors import UserError, first_line, not_installed
+from nanochat.footprint import check_memory, checkpoint_bytes, disk_bytes
 from nanochat.model.kernels.choice import Kernels
 from nanochat.plan import Plan
 from nanochat.store.records import Trial
 from nanochat.store.storage import free_bytes
 from nanochat.text.tokenizer import require_trainer
-from nanochat.train.footprint import check_memory, checkpoint_bytes, disk_bytes
 
 
 @dataclass(frozen=True)

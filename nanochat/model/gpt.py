@@ -19,6 +19,7 @@ from nanochat.model.cache import KVCache
 from nanochat.model.fusable import fusable, handed_on
 from nanochat.model.key_offset import shifted
 from nanochat.model.ngrams import NGrams
+from nanochat.model_settings import ModelSettings
 
 SMEAR_CHANNELS = 24
 VALUE_GATE_CHANNELS = 12
@@ -28,7 +29,7 @@ ZEROS = (0.0, 0.0)  # for a map that writes to the residual stream, so that its 
 
 
 @dataclass(frozen=True)
-class ModelConfig:
+class ModelConfig(ModelSettings):
     depth: int
     width: int
     heads: int

@@ -11,12 +11,12 @@ from typing import Any
 import boto3
 import yaml
 
-from nanochat.cloud.s3 import CLIENT, S3Store, as_os_errors, is_aws
 from nanochat.config import user_path
 from nanochat.errors import UserError
 from nanochat.spot.skypilot import checkout
 from nanochat.store import clock
-from nanochat.workflows.stores import check_store
+from nanochat.store.locations import check_store
+from nanochat.store.s3 import CLIENT, S3Store, as_os_errors, is_aws
 
 KEY_ID, SECRET, TOKEN = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
 OWN_KEY = ("NANOCHAT_STORE_ACCESS_KEY_ID", "NANOCHAT_STORE_SECRET_ACCESS_KEY")

@@ -6,18 +6,17 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
+from nanochat.billing.spending import read_book, release
 from nanochat.errors import Interrupted, RunFailed, UserError
-from nanochat.results.spending import read_book, release
 from nanochat.results.summary import run_status
 from nanochat.spot import skypilot
 from nanochat.spot.skypilot import SkyJob
-from nanochat.store import requests
+from nanochat.store import locations, requests
 from nanochat.store.history import AttemptLog, History
 from nanochat.store.run import Run, run_names
 from nanochat.store.stop import Stop
 from nanochat.store.storage import Store
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows import stores
 
 ASK_SKYPILOT_EVERY_S = 15  # each question goes to the controller, by SSH
 
@@ -34,7 +33,7 @@ def follow(run: Run, terminal: Terminal) -> None:
             launched, relaunched = requests.waiting_jobs(run, history), requests.is_to_be_relaunched(run, history)
         except OSError as error:
             log.warning("The store cannot be read, so it will be tried again: %s", error)
-            time.sleep(stores.WATCH_EVERY_S)
+            time.sleep(locations.WATCH_EVERY_S)
             continue
         status = run_status(history) if history and history.attempts else "not started"
         if history:
@@ -53,7 +52,7 @@ def follow(run: Run, terminal: Terminal) -> None:
             job, asked = _job_of(run, None if launched else history, _jobs_if_known()), time.monotonic()
         if said != (said := (status, job)) and status != "running" and not (job and job.has_ended):
             terminal.say(f"{run.name} is {status}. {job or 'Waiting for an attempt.'} Ctrl-C leaves.")
-        time.sleep(stores.WATCH_EVERY_S)
+        time.sleep(locations.WATCH_EVERY_S)
 
 
 def report_start(store: Store, names: list[str], wait: bool, stop: Stop, terminal: Terminal) -> list[dict[str, Any]]:

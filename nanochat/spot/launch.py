@@ -9,9 +9,10 @@ from typing import Any
 from costs.budget import Budget
 from costs.ledger import total
 from costs.transfer import NOT_METERED
+from nanochat.billing.pricing import Rates
+from nanochat.billing.spending import Hold, known_cost, release, reserve
 from nanochat.errors import EXIT_USAGE, Exit, RunFailed, UserError
 from nanochat.results.figures import dollars, duration
-from nanochat.results.spending import Hold, known_cost, release, reserve
 from nanochat.results.sweeps import note_plan, sweep_of
 from nanochat.spot import credentials, follow, skypilot
 from nanochat.spot.preflight import Launch, Preflight
@@ -23,8 +24,7 @@ from nanochat.store.run import Run
 from nanochat.store.stop import Stop
 from nanochat.tracking.printouts import print_quotes
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows.points import Point
-from nanochat.workflows.pricing import Rates
+from nanochat.train.settings import Point
 
 TIMES_THE_QUOTE = 2  # the limit of a run that was given none
 SUBMIT_S = 1800  # the most that SkyPilot is taken to need to start its controller

@@ -10,12 +10,12 @@ from botocore.config import Config
 from costs.estimate import Workload, quote
 from costs.ledger import Overheads
 from costs.prices import Offer
-from nanochat.cloud.s3 import CLIENT, as_os_errors, is_aws
+from nanochat.billing.estimate import at_given_price, measured_speeds, preemption_rate
+from nanochat.billing.pricing import offers
 from nanochat.config import Execution
 from nanochat.results.summary import Summary
 from nanochat.spot.task import Machine, cloud_of, gpus_of, region_of
-from nanochat.workflows.estimate import at_given_price, measured_speeds, preemption_rate
-from nanochat.workflows.pricing import offers
+from nanochat.store.s3 import CLIENT, as_os_errors, is_aws
 
 MOST_DEARER = 1.5  # than the cheapest region, so that the default limit pays for a run in any of them
 QUOTAS = {True: "L-7212CCBC", False: "L-417A185B"}  # vCPUs of P instances, on spot and on demand

@@ -14,10 +14,13 @@ from typing import Any
 from costs.estimate import Workload
 from costs.ledger import Overheads
 from costs.prices import GPU_MEMORY_GB
-from nanochat.cloud.s3 import aws_session
+from nanochat.billing.estimate import preemption_rate, workload
+from nanochat.billing.spending import require_prices
 from nanochat.config import Experiment, as_flags, home, read_fields
 from nanochat.data.sources import Source, find_source, is_local
 from nanochat.errors import RunFailed, UserError
+from nanochat.export.formats import check_can_log
+from nanochat.footprint import check_fits, device_bytes
 from nanochat.plan import Plan, make_plan
 from nanochat.results.figures import duration
 from nanochat.results.index import all_summaries
@@ -27,23 +30,20 @@ from nanochat.spot.credentials import StoreKey
 from nanochat.spot.machines import VCPUS, Choice, Market, aws_quota
 from nanochat.spot.remote_text import bundle_for_vm, text_for_vm
 from nanochat.spot.task import Machine, Task, cloud_of, gpus_of, region_of
+from nanochat.store.locations import bucket_opener, open_store
 from nanochat.store.provenance import check_same_code, other_code
 from nanochat.store.records import Settings
 from nanochat.store.redaction import redact
 from nanochat.store.run import Run
+from nanochat.store.s3 import aws_session
 from nanochat.store.source import stored_source
 from nanochat.store.storage import Store
 from nanochat.text.tokenizer import Tokenizer
 from nanochat.tracking import notifications
-from nanochat.train.footprint import check_fits, device_bytes
+from nanochat.train.branch import find_origin
 from nanochat.train.job import check_cuda_graphs, check_same_experiment, derived_name
-from nanochat.train.saved_work import check_saved_work
-from nanochat.workflows.branch import find_origin
-from nanochat.workflows.budget_watch import require_prices
-from nanochat.workflows.estimate import preemption_rate, workload
-from nanochat.workflows.export import check_can_log
-from nanochat.workflows.points import Point
-from nanochat.workflows.stores import bucket_opener, open_store
+from nanochat.train.resolve import check_saved_work
+from nanochat.train.settings import Point
 
 TIME_MARGIN = 1.1
 MOST_TRIALS = 4  # of the code, for a sweep's first different settings

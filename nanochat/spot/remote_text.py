@@ -15,9 +15,9 @@ from nanochat.errors import UserError
 from nanochat.evals.core.bundle import load_tasks
 from nanochat.results.figures import megabytes
 from nanochat.spot.skypilot import checkout
+from nanochat.store.locations import UPLOADED_TEXT
 from nanochat.store.storage import Store, fingerprint
-from nanochat.workflows.points import Point
-from nanochat.workflows.stores import UPLOADED_TEXT
+from nanochat.train.settings import Point
 
 
 def text_for_vm(point: Point, name: str, store: Store | None, may_upload: Callable[[str], bool]) -> str | None:

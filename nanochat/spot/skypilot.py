@@ -10,8 +10,6 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dotenv import set_key
-
 import nanochat
 from nanochat.errors import RunFailed, UserError
 from nanochat.store.storage import fingerprint
@@ -61,6 +59,8 @@ def job_name(run_name: str) -> str:
 
 
 def submit(name: str, task: dict[str, Any], envs: dict[str, str], secrets: dict[str, str], flags: list[str]) -> None:
+    from dotenv import set_key
+
     with tempfile.TemporaryDirectory() as folder:  # which only this user can read
         (task_file := Path(folder, "task.yaml")).write_text(json.dumps(task))
         (secret_file := Path(folder, "secrets")).touch(0o600)

@@ -7,7 +7,6 @@ import shlex
 from typing import Any
 
 import yaml
-from dotenv import dotenv_values
 
 from nanochat.config import user_path
 from nanochat.errors import UserError
@@ -87,6 +86,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _variables(words: list[str], file: str | None) -> dict[str, str]:
     """As SkyPilot reads them: a name without a value takes this shell's."""
+    from dotenv import dotenv_values
+
     found = {}
     if file:
         with user_path(file).open(encoding="utf-8-sig") as stream:

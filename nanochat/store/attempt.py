@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from nanochat.config import NEVER, Execution
 from nanochat.errors import BudgetReached, Interrupted, RunFailed, Stopped, StoreUnavailable, UserError
@@ -16,10 +16,9 @@ from nanochat.store import clock
 from nanochat.store.history import AttemptLog, History
 from nanochat.store.journal import RECOVERED, Journal, storable
 from nanochat.store.provenance import code_version, is_known_dead, this_process
-from nanochat.store.records import AttemptInfo, Event
+from nanochat.store.records import AttemptInfo, Event, checked
 from nanochat.store.requests import STOP_COMMAND, asked_to_stop, this_job
 from nanochat.store.run import ATTEMPTS, Run
-from nanochat.store.shapes import checked
 from nanochat.store.spare import spare_store
 from nanochat.store.stop import Stop
 from nanochat.store.storage import retry
@@ -36,13 +35,6 @@ class Superseded(RunFailed):
     """A newer attempt has taken the run over."""
 
 
-class Saving(NamedTuple):
-    """A checkpoint on its way to the store."""
-
-    size: int  # in bytes
-    keep_spare: Callable[[], None]
-
-
 class Attempt:
     def __init__(self, run: Run, stop: Stop, info: AttemptInfo, kind: str = ATTEMPTS) -> None:
         """Of the attempts at training, only the latest may write. Evaluations can run beside anything."""
@@ -55,7 +47,7 @@ class Attempt:
         self._log = AttemptLog(self.number, storable(info), self.journal.events)
         self.spare = spare_store(self._before.record["id"])
         self._ending = threading.Lock()
-        self.saving: Saving | None = None
+        self.keep_spare: Callable[[], None] | None = None  # while a checkpoint is on its way: puts it on the disk
         self.store_away_since: float | None = None  # by the monotonic clock
 
     def history(self) -> History:
@@ -130,8 +122,8 @@ class Attempt:
         """End the journal from another thread, since the main one is stuck. A store that is stuck too never returns."""
         self._end(ending)
         self._keep_spare_journal()
-        if saving := self.saving:
-            threading.Thread(target=saving.keep_spare).start()
+        if keep_spare := self.keep_spare:
+            threading.Thread(target=keep_spare).start()
         # Not a flush, since one may be what is stuck.
         self.run.store.write(f"{self.run.attempt_folder(self.number, self._kind)}/{RECOVERED}", self.journal.unstored())
 

@@ -1,11 +1,13 @@
-"""Unix time that never jumps: the wall clock as the command began, plus monotonic time since."""
+"""Unix time that never jumps, and the signs of progress that the watchdog reads."""
 
 import time
 
 _offset = time.time() - time.monotonic()
+beats = 0
 
 
 def now() -> float:
+    """The wall clock as the command began, plus monotonic time since."""
     return _offset + time.monotonic()
 
 
@@ -14,3 +16,9 @@ def start() -> float:
     global _offset
     _offset = time.time() - time.monotonic()
     return now()
+
+
+def beat(*_: object) -> None:
+    """Takes any arguments, so that it can stand in for any callback."""
+    global beats
+    beats += 1

@@ -14,7 +14,7 @@ _FILE = re.compile(r"""["'](?:\.\.?/)*(\w(?:[\w/.*-]|\{[^{}]*\})*\.\w+)["']""")
 _OPENS = ("open(", "open(f", "Path(", "Path(f")
 _FOLDER = re.compile(r"""(?:/ |joinpath\(|join\(.*, |Path\()["'](\w[\w/-]*)["']""")
 # A path in these is that of a corpus, or lies within a store, unless it is opened as it stands.
-_KEEP_FILES = tuple(f"nanochat/{name}" for name in ("data/", "workflows/", "checkpoint.py", "config.py", "presets.py"))
+_KEEP_FILES = tuple(f"nanochat/{name}" for name in ("data/", "train/", "checkpoint.py", "config.py", "presets.py"))
 # These name each file that they load, so no other in their folder can matter.
 _NAME_ALL = {f"nanochat/model/kernels/{name}.py" for name in ("choice", "referee", "residual")}
 

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from nanochat.store import clock
-from nanochat.store.records import EVENT_FIELDS, PHASES, STATUSES, Event
+from nanochat.store.records import EVENT_FIELDS, PHASES, STATUSES, Event, checked, sealed, unsealed
 from nanochat.store.redaction import redact, redact_value
-from nanochat.store.shapes import checked, sealed, unsealed
 from nanochat.store.storage import Store
 
 FREE_TEXT = {"message", "reason", "reasons", "problem", "traceback", "text"}  # the fields that may quote a secret
@@ -30,6 +29,8 @@ class Journal:
 
     def append(self, kind: str, **values: Any) -> None:
         values = storable(values)
+        if kind not in ("heartbeat", "transfer", "warning"):
+            clock.beat()
         with self._appending:
             event = cast(Event, {"type": kind, "time": round(clock.now(), 3), **values})
             self.events.append(event)

@@ -3,8 +3,14 @@
 Keys that a record does not list are kept, and a key is required only if every released version has written it.
 """
 
-from typing import Any, NotRequired, TypedDict
+import json
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NotRequired, TypedDict, TypeVar
 
+import msgspec
+
+T = TypeVar("T")
 Settings = dict[str, Any]  # the fields of one of config.py's dataclasses, which users add to
 
 
@@ -90,7 +96,7 @@ class AttemptInfo(TypedDict):
     process: Process
     billing: NotRequired[Billing]  # an evaluation has none
     job: NotRequired[str | None]
-    cluster: NotRequired[dict[str, object]]
+    cluster: NotRequired[dict[str, Any]]
     request: NotRequired[Settings]
 
 
@@ -253,3 +259,28 @@ class CheckpointMeta(TypedDict, total=False):
 
 
 META_FIELDS = ("run", "step", "model", "experiment", "plan", "data")
+
+
+def checked(value: Any, record: type[T], required: Iterable[str] = ()) -> T:
+    """The value itself, with any keys that a later version has added; or a ValueError that says what is wrong."""
+    msgspec.convert(value, record)
+    if missing := [key for key in required if key not in value]:
+        raise ValueError(f"it has no {missing[0]}")
+    return value
+
+
+def sealed(record: Mapping[str, object]) -> dict[str, object]:
+    """With a checksum, which `unsealed` verifies."""
+    plain = json.loads(json.dumps(record))  # as it will be read
+    return {**plain, "crc": _crc(plain)}
+
+
+def unsealed(value: Any) -> Any:
+    """Without its checksum. The first release wrote none, so none is needed."""
+    if isinstance(value, dict) and "crc" in value and value.pop("crc") != _crc(value):
+        raise ValueError("its checksum is wrong")
+    return value
+
+
+def _crc(record: object) -> str:
+    return f"{zlib.crc32(json.dumps(record, sort_keys=True).encode()):08x}"

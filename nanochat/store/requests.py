@@ -6,8 +6,8 @@ import uuid
 from typing import TypedDict
 
 from nanochat.store.history import History
+from nanochat.store.records import checked
 from nanochat.store.run import Run
-from nanochat.store.shapes import checked
 from nanochat.store.storage import Store, fingerprint, json_bytes
 
 REQUESTS, JOB_VARIABLE, STOP_COMMAND = "requests", "NANOCHAT_JOB", "`nanochat stop`"

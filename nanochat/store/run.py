@@ -13,8 +13,7 @@ from nanochat.errors import UserError, require_format
 from nanochat.store import clock
 from nanochat.store.history import AttemptLog, History
 from nanochat.store.journal import parse_events, storable
-from nanochat.store.records import AttemptInfo, Billing, Event, Price, Repricing, RunRecord
-from nanochat.store.shapes import checked, sealed, unsealed
+from nanochat.store.records import AttemptInfo, Billing, Event, Price, Repricing, RunRecord, checked, sealed, unsealed
 from nanochat.store.storage import Store, json_bytes, retry
 
 RUNS, MODELS = "runs", "models"  # a store's folders: runs trained here, and other models that were evaluated
@@ -23,7 +22,7 @@ REMOVED = "removed-"  # the start of a file's name, which `rm` leaves to say wha
 PATIENCE_S = 20
 FORMAT = 1  # of run.json, attempt.json and the journal's events
 
-_TO_MEND = "Restore it, or run its `train` command again, which restores it from a checkpoint."
+_TO_MEND = "Restore it. Each checkpoint's meta.json has a copy of run.json, under `record`."
 FAR_APART_S = 3600  # lines without a checksum are never so far from both of their neighbours
 
 T = TypeVar("T")

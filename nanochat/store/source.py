@@ -25,21 +25,21 @@ Files = Mapping[str, bytes]  # by path within the checkout
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("nanochat", "costs")
 # A run's identity is all that these import, directly or not, so a new file counts as soon as training uses it.
-_TRAINING = [f"nanochat/workflows/{name}.py" for name in ("train", "branch", "finetune")]
+_TRAINING = [f"nanochat/train/{name}.py" for name in ("trainer", "branch", "sft")]
 # The exceptions, each by name: they only watch a run, keep its records or fetch its files.
 _ONLY_WATCH = {
     f"{folder}/{name}.py"
     for folder, names in {
-        "nanochat": "__init__ errors",
-        "nanochat/workflows": "leader models sharing stores watchdog",
-        "nanochat/tracking": "system terminal",
+        "nanochat": "__init__ errors footprint loading",
+        "nanochat/tracking": "terminal views",
         "nanochat/results": "compare series summary",
-        "nanochat/train": "footprint loss_watch meter saved_work",
+        "nanochat/train": "claim command meter resolve",
+        "nanochat/train/callbacks": "budget checkpoints loss_watch uploads",
         "nanochat/evals": "hugging_face samples",
         "nanochat/evals/core": "bundle evaluate tasks",
         "nanochat/data": "advice download progress",
         "nanochat/model": "diagnostics generate probe",
-        "nanochat/store": "attempt clock history provenance pulse records redaction run shapes spare stop storage",
+        "nanochat/store": "attempt clock history locations provenance records redaction run spare stop storage",
         "costs": "ledger",
     }.items()
     for name in names.split()
@@ -124,7 +124,8 @@ def source_sha256(files: Files) -> str:
 
 def training_source_sha256(files: Files) -> str:
     """Of what can change the weights, less its comments, docstrings, layout and logging."""
-    return essence_sha256(reached_in(files, _TRAINING, _ONLY_WATCH))
+    has_our_layout = all(name in files for name in _TRAINING)
+    return essence_sha256(reached_in(files, _TRAINING, _ONLY_WATCH) if has_our_layout else files)
 
 
 def essence_sha256(files: Files) -> str:

@@ -19,7 +19,6 @@ class Stop:
     def __init__(self) -> None:
         self.reason: str | None = None
         self._kind = Interrupted
-        self.save_wanted = threading.Event()  # a request to save and carry on
         self.over_budget: str | None = None  # also if another request came first
         self.in_a_hurry = False  # a store that is away is not waited for
         self.watched = False  # by a watchdog, which then acts on a second Ctrl-C

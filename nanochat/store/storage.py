@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from nanochat.errors import StoreUnavailable
-from nanochat.store import pulse
+from nanochat.store import clock
 
 T = TypeVar("T")
 Worth = Callable[[float, float], bool]  # whether to upload so many bytes, which take so many seconds to make again
@@ -222,7 +222,7 @@ def locked(path: Path, wait: bool = True, shared: bool = False) -> Iterator[bool
 
     try:
         while not (held := take()) and wait:
-            pulse.beat()  # the holder has a watchdog of its own
+            clock.beat()  # the holder has a watchdog of its own
             time.sleep(0.1)
         yield held
     finally:

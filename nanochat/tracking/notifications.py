@@ -19,10 +19,10 @@ log = logging.getLogger(__name__)
 
 
 class Notifier:
-    def __init__(self) -> None:
+    def __init__(self, enabled: bool = True) -> None:
         self._sending: list[tuple[threading.Thread, float]] = []
         self.has_told_the_end, self._services = False, None
-        if urls := os.environ.get(VARIABLE, "").split():
+        if enabled and (urls := os.environ.get(VARIABLE, "").split()):
             import apprise
 
             logging.getLogger("apprise").disabled = True  # its messages quote the URL

@@ -14,10 +14,10 @@ _QUERY = "--query-gpu=index,utilization.gpu,memory.used,memory.total,power.draw,
 
 
 @contextmanager
-def sampling(attempt: Attempt | None) -> Iterator[None]:
+def sampling(attempt: Attempt) -> Iterator[None]:
     """Only the leader has an attempt, so it is the first machine that is sampled."""
 
-    def keep_sampling(attempt: Attempt) -> None:
+    def keep_sampling() -> None:
         psutil.cpu_percent()  # each call measures the time since the one before
         wait_s = FIRST_S
         while not ended.wait(wait_s):
@@ -26,8 +26,7 @@ def sampling(attempt: Attempt | None) -> Iterator[None]:
                 attempt.journal.append("heartbeat", system=values)  # which the watchdog does not take for progress
 
     ended = threading.Event()
-    if attempt:
-        threading.Thread(target=keep_sampling, args=(attempt,), daemon=True).start()
+    threading.Thread(target=keep_sampling, daemon=True).start()
     try:
         yield
     finally:

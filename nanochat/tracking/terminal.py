@@ -18,7 +18,7 @@ from nanochat.errors import UserError
 from nanochat.results.core_results import PUBLISHED, core_headline
 from nanochat.results.figures import duration, figure
 from nanochat.results.tables import chat_table, core_table
-from nanochat.store import pulse
+from nanochat.store import clock
 from nanochat.store.records import Choices, Event, Sample, Trial
 from nanochat.store.redaction import redact, redact_value
 
@@ -112,7 +112,7 @@ class Terminal(logging.Handler):
                 self._bars = None
 
     def progress(self, what: str, done: float, total: float, detail: str = "") -> None:
-        pulse.beat()
+        clock.beat()
         now, finished = time.monotonic(), done >= total
         began, done_then = self._began.setdefault(what, (now, done))
         if self._bars:

@@ -1,10 +1,9 @@
 """Times steps and journals their losses without making the GPU wait for the host."""
 
-import gc
 import logging
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -14,25 +13,11 @@ from nanochat.device.context import RankContext
 from nanochat.device.runtime import peak_memory_bytes
 from nanochat.plan import Plan, Rates
 from nanochat.store.records import Choices
-from nanochat.train.loss_watch import LossWatch
 
 LOW_MFU = 0.30
 STEPS_TO_JUDGE_MFU = 20
-STEPS_BETWEEN_COLLECTIONS = 500
 
 log = logging.getLogger(__name__)
-
-
-@contextmanager
-def collector_off() -> Iterator[None]:
-    """A full collection walks all that torch has imported, and stalls every rank for the slowest."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def likely_cause_of_low_mfu(choices: Choices, plan: Plan) -> str:
@@ -68,9 +53,14 @@ class Mark:
 
 class Meter:
     def __init__(
-        self, context: RankContext, plan: Plan, device: torch.device, choices: Choices, watch: LossWatch
+        self,
+        context: RankContext,
+        plan: Plan,
+        device: torch.device,
+        choices: Choices,
+        on_loss: Callable[[int, float, float], None],
     ) -> None:
-        self._watch = watch
+        self._on_loss = on_loss
         self._context, self._plan, self._device, self._choices = context, plan, device, choices
         self._first_mfus: list[float] = []
         self._pending: tuple[int, Rates, Tensor, dict[str, Tensor], Mark] | None = None
@@ -95,14 +85,12 @@ class Meter:
             return
         (step, rates, loss, diagnostics, end), self._pending = self._pending, None
         seconds, self._last_end = end.seconds_since(self._last_end), end
-        self._watch.see(step, value := loss.item())
+        self._on_loss(step, value := loss.item(), seconds)
         tok_per_sec = self._plan.total_batch_size / seconds
         peak = self._choices["peak_flops"]
         mfu = peak and round(tok_per_sec * self._plan.flops_per_token_at(rates) / peak, 4)
         if mfu is not None:
             self._judge(mfu)
-        if step % STEPS_BETWEEN_COLLECTIONS == 0:
-            gc.collect(0)  # with the collector off, all that the other threads have left is in the youngest generation
         self._context.record(
             "step",
             step=step,

@@ -14,7 +14,7 @@ from nanochat.data.loader import Samples
 from nanochat.errors import RunFailed, is_out_of_memory
 from nanochat.model.gpt import GPT
 from nanochat.optim import Lap, no_lap
-from nanochat.store import pulse
+from nanochat.store import clock
 from nanochat.train.randomness import training
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class Passes:
                 total += loss
                 if self.ngram_grads is not None:
                     self.ngram_grads[own] = read
-                pulse.beat()
+                clock.beat()
             return total
 
         return self.fitted(with_rows)

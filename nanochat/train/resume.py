@@ -13,8 +13,7 @@ from nanochat.model.probe import Prober, seeded_probe
 from nanochat.store.provenance import model_code_sha256
 from nanochat.store.records import CheckpointMeta, Choices
 from nanochat.text.template_probe import template_probe
-from nanochat.train.checkpoint_store import CheckpointStore
-from nanochat.train.checkpointer import Checkpointer
+from nanochat.train.checkpointer import Checkpointer, CheckpointStore
 from nanochat.train.job import Job
 from nanochat.train.setup import new_state, settle_fp8
 from nanochat.train.state import TrainState

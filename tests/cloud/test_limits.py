@@ -12,12 +12,12 @@ import yaml
 
 from corpora import write
 from helpers import ROOT, flags, problems, sigterm_after, wait_for
+from nanochat.billing.spending import Hold, reserve
 from nanochat.cli.flags import parse_settings
 from nanochat.errors import UserError
-from nanochat.results.spending import Hold, reserve
 from nanochat.spot import follow
 from nanochat.store import clock
-from nanochat.workflows.stores import open_store
+from nanochat.store.locations import open_store
 
 CATALOG = "InstanceType,AcceleratorName,AcceleratorCount,Price,SpotPrice,Region,AvailabilityZone\n"
 
@@ -121,7 +121,7 @@ def test_follow_ends_with_a_job_that_was_started_by_hand(cli, sky, monkeypatch):
     sky.launch("--yes", "--run-name", "any")
     sky.says("FAILED")
     monkeypatch.setenv("SKYPILOT_TASK_ID", "sky-managed-2026-01-01-00-00-00-000000_nanochat-h100_1-0")
-    monkeypatch.setattr("nanochat.workflows.stores.WATCH_EVERY_S", 0)
+    monkeypatch.setattr("nanochat.store.locations.WATCH_EVERY_S", 0)
     with sigterm_after(2):
         cli.train()
     assert "nothing will resume it" in cli("show", "tiny", "--follow", "--store", cli.settings["store"]).err

@@ -8,6 +8,7 @@ import threading
 import time
 
 import pytest
+from nanochat.workflows.signals import stoppable
 
 from helpers import (
     QuietHandler,
@@ -17,20 +18,21 @@ from helpers import (
     sigterm_after,
     wait_for,
 )
-from nanochat.cloud import notices
+from nanochat.cloud import metadata as notices
 from nanochat.config import Execution
 from nanochat.data import packing
 from nanochat.results import summary
 from nanochat.store import attempt
+from nanochat.store.locations import open_store
+from nanochat.store.records import sealed, unsealed
 from nanochat.store.run import Run
-from nanochat.store.shapes import sealed, unsealed
 from nanochat.store.stop import Stop
 from nanochat.text.tokenizer import Tokenizer
 from nanochat.tracking import feed
 from nanochat.tracking.terminal import Terminal
-from nanochat.train import checkpoint_store, checkpointer, evaluations
-from nanochat.workflows.signals import stoppable
-from nanochat.workflows.stores import open_store
+from nanochat.train import checkpointer
+from nanochat.train import checkpointer as checkpoint_store
+from nanochat.train.callbacks import evaluations
 
 
 @pytest.fixture

@@ -227,7 +227,7 @@ LAST_RELEASE = "eef3ee6"
 STOPS = """
 import signal, sys
 from nanochat.cli.main import main
-from nanochat.train import loop
+from nanochat.train import trainer as loop
 def train_step(state, *rest, real=loop.train_step):
     loss = real(state, *rest)
     return (state.step == 2 and "cut" in sys.argv[-1] and signal.raise_signal(signal.SIGTERM), loss)[1]

@@ -236,7 +236,8 @@ def test_cuda_graphs_are_refused_off_cuda(cli):
 
 def test_bench_times_the_step_of_train_without_any_data(cli, home, monkeypatch):
     from nanochat.hardware import bench
-    from nanochat.train import loop, resume
+    from nanochat.train import resume
+    from nanochat.train import trainer as loop
 
     assert bench.train_step is loop.train_step and bench.new_state is resume.new_state
     monkeypatch.setitem(bench.MATMUL_SIDES, "cpu", (256,))

@@ -20,6 +20,7 @@ from nanochat.cli.flags import parse_settings
 from nanochat.config import Execution, Experiment
 from nanochat.data.loader import Loader
 from nanochat.device.runtime import choose_runtime
+from nanochat.footprint import checkpoint_bytes
 from nanochat.model import sampled_softmax
 from nanochat.model.attention import sdpa
 from nanochat.model.cache import KVCache
@@ -30,7 +31,6 @@ from nanochat.model.key_offset import with_offset
 from nanochat.model.ngrams import NGrams
 from nanochat.optim import Optimizer
 from nanochat.plan import make_plan, model_config, rates_at
-from nanochat.train.footprint import checkpoint_bytes
 from nanochat.train.setup import new_state
 from nanochat.train.step import train_step
 from tasks import jsonl, write_bundle

@@ -14,7 +14,7 @@ from nanochat.config import Experiment
 from nanochat.data.packing import Document, pack_crop
 from nanochat.data.prepare import prepare
 from nanochat.data.sources import find_source
-from nanochat.interchange.upstream import upstream_name
+from nanochat.export.upstream import upstream_name
 from nanochat.model.fusable import set_stand_in
 from nanochat.model.gpt import GPT, ModelConfig
 from nanochat.model.kernels import chunked_loss

@@ -18,13 +18,13 @@ from costs.estimate import Workload, project, published_speed
 from costs.ledger import PARTS, Entry, statement
 from costs.prices import BadPrices, is_card, read_offers, shipped_offers
 from helpers import after_each_step, flags, logged_steps, sigterm_after
-from nanochat.cloud import machine
+from nanochat.billing import pricing
+from nanochat.billing import machine
 from nanochat.data.readers.text_file import read_text
 from nanochat.errors import UserError
 from nanochat.results.billing import ledger
 from nanochat.store import clock
 from nanochat.store.history import AttemptLog, History
-from nanochat.workflows import pricing
 
 D12 = Workload(2205, 2**19, 759696048, 887098032, 0, 300)
 D12_FULL_WINDOWS = replace(D12, flops_per_token=887098032)
@@ -176,7 +176,7 @@ def test_spot_history_is_paged_unsorted_and_starts_early(ec2):
 def test_each_price_has_its_source_and_unknown_stays_unknown(cli, vm, ec2, monkeypatch):
     vm.identifies = True
     monkeypatch.setattr(
-        "nanochat.cloud.s3.aws_session", lambda on_ec2: SimpleNamespace(client=lambda *a, **k: ec2.client)
+        "nanochat.store.s3.aws_session", lambda on_ec2: SimpleNamespace(client=lambda *a, **k: ec2.client)
     )
 
     def billing(name, **settings):

@@ -6,6 +6,7 @@ import statistics
 
 import pytest
 import yaml
+from nanochat.workflows import save_timer
 
 import costs.estimate
 from costs.estimate import COMPILE_CACHE_BYTES, COMPILE_S, PROJECTED_STEP_S, project, published_speed
@@ -14,10 +15,10 @@ from costs.prices import shipped_offers
 from costs.saving import CRASHES_PER_HOUR, NOTICE_S, Saving
 from costs.transfer import route
 from helpers import ROOT, flags
+from nanochat.billing import estimate
 from nanochat.cli.flags import parse_settings
 from nanochat.data import cache
 from nanochat.spot.task import Task, cloud_of, gpus_of
-from nanochat.workflows import estimate, save_timer
 
 OFFERS = {offer.key: offer for offer in shipped_offers()}
 CLOUDS = [cloud_of(machine) for machine in Task(str(ROOT / "sky/h100_spot.yaml"), "").machines]

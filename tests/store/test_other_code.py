@@ -14,20 +14,20 @@ from helpers import flags, sigterm_after
 from nanochat.cli.main import main
 from nanochat.cli.runs import _row
 from nanochat.config import Sampling
+from nanochat.device.processes import _own_command
 from nanochat.errors import UserError
-from nanochat.interchange.bundle import bundle
 from nanochat.model import gpt
 from nanochat.results.summary import summarize
 from nanochat.store import provenance, source
+from nanochat.store.bundle import bundle
 from nanochat.store.history import AttemptLog
 from nanochat.store.requests import JOB_VARIABLE
 from nanochat.store.source import own_source, training_source_sha256
 from nanochat.store.storage import locked
 from nanochat.text import conversation
-from nanochat.workflows.processes import _own_command
-from nanochat.workflows.settings import resolve
+from nanochat.train.settings import resolve
 
-LOOP, GPT = "nanochat/train/loop.py", "nanochat/model/gpt.py"
+LOOP, GPT = "nanochat/train/trainer.py", "nanochat/model/gpt.py"
 MUON = "nanochat/optim.py", "NORMUON_BETA = 0.9", "NORMUON_BETA = 0.5"
 
 
@@ -42,10 +42,10 @@ def gelu(mlp, h):
         ("nanochat/model/kernels/brand_new.py", "nanochat/model/kernels/choice.py", "FUSIONS['brand_new'] = ()"),
         ("nanochat/config.py", LOOP, ""),
         ("nanochat/checkpoint.py", LOOP, ""),
-        ("nanochat/workflows/branch.py", LOOP, ""),
+        ("nanochat/train/branch.py", LOOP, ""),
         ("nanochat/evals/bpb.py", LOOP, ""),
         ("nanochat/store/mine.py", LOOP, "from nanochat.store import (\n    clock,  # (and)\n    mine as m,\n)"),
-        ("nanochat/results/mine.py", "nanochat/workflows/train.py", "from ..results.mine import RATE"),
+        ("nanochat/results/mine.py", "nanochat/train/trainer.py", "from ..results.mine import RATE"),
         ("nanochat/cli/größe.py", GPT, "if True: import os, nanochat.cli.größe"),
         ("nanochat/model/mine.py", GPT, "importlib.import_module('.' + 'mi' + 'ne', __package__)"),
         ("nanochat/model/gains.json", GPT, "GAINS = Path(__file__).with_name('gains.json')"),
@@ -141,7 +141,7 @@ def test_a_resume_with_other_code_is_recorded_when_asked_for(cli, checkout, home
 
 def test_a_run_with_no_weights_takes_the_mended_code(cli, checkout, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("nanochat.train.loop.train_step", lambda *arguments: 1 / 0)
+        patch.setattr("nanochat.train.trainer.train_step", lambda *arguments: 1 / 0)
         assert cli.train().code == 1
     checkout.edit(*MUON)
     assert not cli.train().json["mixed_code"]

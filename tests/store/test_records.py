@@ -7,8 +7,7 @@ import pytest
 
 from helpers import ROOT
 from nanochat.store.journal import format_events, parse_events
-from nanochat.store.records import EVENT_FIELDS
-from nanochat.store.shapes import sealed, unsealed
+from nanochat.store.records import EVENT_FIELDS, sealed, unsealed
 from tasks import write_bundle
 
 STEP = {

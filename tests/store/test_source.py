@@ -70,7 +70,7 @@ def test_an_edit_during_a_run_is_not_taken_for_its_code(cli, checkout):
             f"if h.ndim:\n            print(h.shape)\n        diagnose('h', h)\n        {ACTIVATION}",
             False,
         ),
-        ("nanochat/train/loop.py", "state = self.state\n", "state = self.state\n        log.info('step')\n", False),
+        ("nanochat/train/trainer.py", "state = self.state\n", "state = self.state\n        log.info('step')\n", False),
         (GPT, ".square()", ".abs()", True),
         ("nanochat/model/loss.py", "15.0", "30.0", True),
         ("nanochat/optim.py", "NORMUON_BETA = 0.9", "NORMUON_BETA = 0.8", True),

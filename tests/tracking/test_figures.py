@@ -8,11 +8,11 @@ import pytest
 from helpers import flags, logged_steps
 from journals import WrittenRun, val_bpb_at
 from nanochat.store.storage import LocalStore
+from nanochat.study import sweep
 from nanochat.tracking.mlflow.board import BOARD_TAG
 from nanochat.tracking.mlflow.fields import NOTE_TAG, PARENT_TAG
+from nanochat.tracking.mlflow.sync import Syncer
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows import sweep
-from nanochat.workflows.sync import Syncer
 
 
 def board(tracking):

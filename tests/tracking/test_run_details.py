@@ -14,11 +14,10 @@ from helpers import after_each_step, flags, wait_for
 from nanochat.results.sweeps import name_in_sweep, sweep_of
 from nanochat.store import attempt
 from nanochat.tracking import system
-from nanochat.tracking.mlflow import sweeps
+from nanochat.tracking.mlflow import sweeps, sync
 from nanochat.tracking.mlflow.board import BOARD_TAG
 from nanochat.tracking.mlflow.fields import NOTE_TAG, PARENT_TAG
 from nanochat.tracking.mlflow.view import MlflowView
-from nanochat.workflows import sync
 from tasks import jsonl
 
 

@@ -9,9 +9,9 @@ import pytest
 
 from corpora import write
 from helpers import flags
+from nanochat import footprint
 from nanochat.config import Experiment
 from nanochat.plan import make_plan
-from nanochat.train import footprint
 
 CAP = f"import resource, psutil; resource.setrlimit({resource.RLIMIT_DATA}, (4 * 2**30,) * 2)"
 

@@ -4,7 +4,7 @@ import pytest
 
 from helpers import after_each_step
 from nanochat.errors import Diverged
-from nanochat.train.loss_watch import LossWatch
+from nanochat.train.callbacks.loss_watch import LossWatch
 
 VOCAB = 32768
 LEARNING = [3 + (math.log(VOCAB) - 3) * 0.98**step for step in range(500)]
@@ -24,7 +24,7 @@ def test_a_loss_that_stays_blown_up_ends_the_run(after):
 
 def test_a_spike_from_which_the_run_recovers_is_only_warned_of(monkeypatch):
     warnings = []
-    monkeypatch.setattr("nanochat.train.loss_watch.log.warning", lambda *said: warnings.append(said))
+    monkeypatch.setattr("nanochat.train.callbacks.loss_watch.log.warning", lambda *said: warnings.append(said))
     watch(LEARNING + [3 + 12 * 0.97**step for step in range(400)])
     assert len(warnings) == 1
 

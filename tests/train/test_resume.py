@@ -21,7 +21,7 @@ from helpers import (
 )
 from nanochat.model.gpt import Block
 from nanochat.text.tokenizer import Tokenizer
-from nanochat.train import evaluations
+from nanochat.train.callbacks import evaluations
 
 
 def checkpoints(home):

@@ -18,7 +18,7 @@ from nanochat.data.chat_sets import GSM8K, set_conversation
 from nanochat.evals.chat_tasks import final_number
 from nanochat.model.loss import IGNORE
 from nanochat.text.tokenizer import Tokenizer
-from nanochat.train import loop
+from nanochat.train import trainer as loop
 from nanochat.train.passes import Passes
 from tasks import jsonl
 

@@ -19,8 +19,7 @@ from nanochat.model.gpt import ModelConfig
 from nanochat.model.kernels.matching import Match
 from nanochat.model.kernels.trial import Site, run_trial
 from nanochat.model.kernels.worker import Worker, WorkerFailed
-from nanochat.store.records import Trial
-from nanochat.store.shapes import checked, sealed, unsealed
+from nanochat.store.records import Trial, checked, sealed, unsealed
 from nanochat.store.storage import LocalStore, fingerprint, json_bytes
 
 MUST_GAIN = 1.03  # over the plain code, so that noise decides nothing

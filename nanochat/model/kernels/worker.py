@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
 from nanochat.errors import Interrupted, first_line
-from nanochat.store import pulse
+from nanochat.store import clock
 
 FINISH_S = 300  # for the work under `unfinished`, once the worker is no longer wanted
 unfinished = threading.Lock()  # held in the worker while leaving would waste work, or leave half a file
@@ -37,7 +37,7 @@ class Worker:
             outcome = self._pipe.recv() if self._pipe.poll(seconds) else WorkerFailed(f"it took over {seconds:g} s")
         except (EOFError, OSError):
             outcome = self._death(process.wait())
-        pulse.beat()
+        clock.beat()
         if isinstance(outcome, WorkerFailed):
             process.kill()
             process.wait()

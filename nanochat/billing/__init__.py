@@ -1,0 +1,1 @@
+"""Prices, quotes and the budget of a store. `costs/` has the arithmetic."""

@@ -1,0 +1,68 @@
+"""What this machine is, since when it has been billed, and what AWS charges for it."""
+
+import logging
+import os
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from nanochat.cloud.identity import skypilot_cluster
+from nanochat.cloud.metadata import metadata_for
+from nanochat.config import home
+from nanochat.store import clock
+from nanochat.store.storage import LocalStore
+
+_NOT_BOOTED_FOR_US = {"slurm", "kubernetes", "ssh", "runpod", "vast", "none"}  # shared hosts and containers
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Machine:
+    instance_type: str | None = None
+    zone: str | None = None
+    market: str | None = None  # spot or on-demand
+
+
+def identify(cloud: str | None) -> Machine:
+    try:
+        metadata = metadata_for(cloud)
+        return Machine(*metadata.identity()) if metadata else Machine()
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        log.warning("This machine's type cannot be read, so its price cannot be looked up: %s", error)
+        return Machine()
+
+
+def billed_since(started: float) -> float:
+    """The VM's boot if SkyPilot made the VM for this job and nothing has been billed for that boot; else `started`."""
+    if (
+        str(skypilot_cluster().get("cloud")).lower() in _NOT_BOOTED_FOR_US
+        or os.environ.get("SKYPILOT_INTERNAL_JOB_ID") != "1"
+    ):
+        return started
+    boot_id, uptime_s = _boot()
+    return clock.now() - uptime_s if LocalStore(home()).create(f"billed-boots/{boot_id}", b"") else started
+
+
+def _boot() -> tuple[str, float]:
+    boot_id, uptime = Path("/proc/sys/kernel/random/boot_id").read_text(), Path("/proc/uptime").read_text()
+    return boot_id.strip(), float(uptime.split()[0])
+
+
+def spot_price(ec2: Any, instance_type: str, zone: str, start: float, end: float) -> float | None:
+    """The mean over the period. AWS answers in pages, unsorted, and includes the last change before the start."""
+    pages = ec2.get_paginator("describe_spot_price_history").paginate(
+        InstanceTypes=[instance_type],
+        AvailabilityZone=zone,
+        ProductDescriptions=["Linux/UNIX"],
+        StartTime=datetime.fromtimestamp(start, UTC),
+        EndTime=datetime.fromtimestamp(end, UTC),
+    )
+    changes = sorted(
+        (item["Timestamp"].timestamp(), float(item["SpotPrice"])) for page in pages for item in page["SpotPriceHistory"]
+    )
+    if not changes or end <= start:
+        return changes[-1][1] if changes else None
+    edges = [start, *(min(max(at, start), end) for at, _ in changes[1:]), end]
+    return sum(price * (edges[i + 1] - edges[i]) for i, (_, price) in enumerate(changes)) / (end - start)

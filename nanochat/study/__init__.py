@@ -1,0 +1,1 @@
+"""Many runs: sweeps, searches, scaling fits and the speedrun."""

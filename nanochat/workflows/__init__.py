@@ -1,1 +1,0 @@
-"""What the commands do. Only here do the other packages meet."""
