@@ -67,7 +67,7 @@ def every(default: int, what: str) -> Any:
 
 
 def text_encoding() -> Any:
-    return setting(None, "of your text files, such as cp1251; by default Unicode, or else Windows-1252", encoding=True)
+    return setting(None, "of those of your files that are not Unicode, such as cp1252", encoding=True)
 
 
 def check_rules(settings: Any) -> None:

@@ -61,13 +61,12 @@ FORMS = {
     "byte-order mark": {"encoding": "utf-8-sig"},
     "UTF-16": {"encoding": "utf-16"},
     "UTF-16, big end first and unmarked": {"encoding": "utf-16-be"},
-    "Windows-1252": {"encoding": "cp1252"},
     "CRLF": {"newline": "\r\n"},
     "semicolons": {"delimiter": ";"},
     "empty rows and texts": {"gaps": True},
     "a title": {"title": True},
     "another spelling of the column": {"column": " TEXT "},
-    "all at once": {"encoding": "cp1252", "newline": "\r\n", "delimiter": ";", "gaps": True, "title": True},
+    "all at once": {"encoding": "utf-16", "newline": "\r\n", "delimiter": ";", "gaps": True, "title": True},
 }
 COMPRESSIONS = {"": bytes, ".gz": in_two_parts(partial(gzip.compress, mtime=0)), ".zst": in_two_parts(zstd)}
 

@@ -144,10 +144,8 @@ class _Spool:
     def __init__(self, file: IO[bytes], tokenizer: Tokenizer, row_length: int, progress: Progress) -> None:
         self._file, self._tokenizer, self._row_length, self._progress = file, tokenizer, row_length, progress
         self._starts, self._lengths, self.tally = array("Q"), array("I"), Counter[str]()
-        self.keys, self.said = (
-            array("Q"),
-            array("B"),
-        )  # of each one's first prompt; its side in `Marked`
+        self.keys = array("Q")  # of each one's first prompt
+        self.said = array("B")  # its side in `Marked`
 
     def add(self, conversations: Iterator[Marked], name: str, size: int) -> "array[int]":
         """The numbers of those that can be trained on. `size` is about how many bytes they are read from."""

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nanochat.config import user_path
-from nanochat.data.chat_forms import Form, exchange
+from nanochat.data.chat_columns import ChatColumns
+from nanochat.data.chat_forms import exchange
 from nanochat.data.files import File, local_file
 from nanochat.data.readers import Reading, read_records
 from nanochat.data.readers.text_file import Notes
@@ -47,7 +48,7 @@ def set_files(name: tuple[str, str], split: str, mirror: str | None) -> list[Fil
 
 
 def set_records(files: list[File]) -> Iterator[Record]:
-    return (row for file in files for _, row in read_records(file.path, file.name, Reading(Form()), Notes()))
+    return (row for file in files for _, row in read_records(file.path, file.name, Reading(ChatColumns()), Notes()))
 
 
 def set_conversations(name: tuple[str, str], files: list[File]) -> Iterator[list[Message] | None]:

@@ -2,18 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
 from nanochat.config import Finetuning, user_path
 from nanochat.data import chat_sets, streamed
-from nanochat.data.chat_forms import Form, Unclear, plain
+from nanochat.data.chat_cleaning import conversation_in
+from nanochat.data.chat_columns import ChatColumns
 from nanochat.data.files import File, OpenBucket, list_files, local_file, unchanged
 from nanochat.data.holdout import VALIDATION
 from nanochat.data.marks import by_name, side_of
 from nanochat.data.readers import ARROW, JSONL, PARQUET, Reading, format_of, read_records
-from nanochat.data.readers.columns import Records, listed
+from nanochat.data.readers.columns import Records, listed, plain
 from nanochat.data.readers.text_file import Notes, open_bytes
 from nanochat.errors import UserError
 from nanochat.store.storage import fingerprint
@@ -51,14 +52,14 @@ class ChatSource:
 
 @dataclass(frozen=True)
 class OwnSource(ChatSource):
-    form: Form
+    columns: ChatColumns
     files: Callable[[Notes], Iterator[tuple[str, Records]]]  # each with its name
-    size: int  # in bytes, roughly
+    literal: Callable[[], ChatSource]  # the same, with no mark heeded
+    size: int = 0  # in bytes, roughly
     validation: frozenset[str] = frozenset()  # the files that are named so
-    unmarked: Callable[[], ChatSource] | None = None  # with files of any name
 
     def by_position(self) -> ChatSource:
-        return self.unmarked().by_position() if self.unmarked else replace(self, form=replace(self.form, literal=True))
+        return self.literal()
 
     def conversations(self, notes: Notes) -> Conversations:
         return ((where, messages) for where, messages, _ in self.with_sides(notes))
@@ -66,7 +67,7 @@ class OwnSource(ChatSource):
     def with_sides(self, notes: Notes) -> Iterator[tuple[str, list[Message] | None, int]]:
         """Once all have been read, raises if some cannot be used and are not to be skipped."""
         bad, count, usable = defaultdict[tuple[str, str], list[str]](list), 0, False
-        unseen = dict(self.form.required)
+        unseen = dict(self.columns.required)
 
         for name, records in self.files(notes):
             place = None
@@ -75,9 +76,7 @@ class OwnSource(ChatSource):
                 for key in record if unseen and isinstance(record, dict) else ():
                     unseen.pop(plain(key), None)
                 try:
-                    messages, usable = self.form.conversation(record, partial(notes.add, where=where)), True
-                except Unclear as error:
-                    raise UserError(f"{where}: {error}") from error
+                    messages, usable = conversation_in(record, self.columns, where, notes.add), True
                 except ValueError as error:
                     messages, count = None, count + 1
                     if count <= MOST_LISTED:
@@ -107,32 +106,34 @@ class OwnSource(ChatSource):
         notes.warn()
 
 
-def find_conversations(settings: Finetuning, open_bucket: OpenBucket | None = None, marks: bool = True) -> ChatSource:
+def find_conversations(
+    settings: Finetuning, open_bucket: OpenBucket | None = None, literal: bool = False
+) -> ChatSource:
     """Check the settings and list what they name. Nothing is read yet."""
-    data, form = settings.data, Form(settings.columns or None)
+    data, columns = settings.data, ChatColumns(settings.columns or None, literal)
     if data == MIXTURE:
-        if form.mapped:
+        if columns.mapped:
             raise UserError("--columns is for your own conversations. Give --data, or leave it out.")
         return ChatSource(MIXTURE, fingerprint(chat_sets.MIXTURE, chat_sets.MIXTURE_VALIDATION), settings)
-    mapped, reading = [form.mapped] if form.mapped else [], Reading(form, settings.encoding)
+    mapped, reading = [columns.mapped] if columns.mapped else [], Reading(columns, settings.encoding, literal)
+    again = partial(find_conversations, settings, open_bucket, True)
     if data.startswith(streamed.PREFIX):
-        stream = streamed.find_stream(data, "--data", form)
+        stream = streamed.find_stream(data, "--data", columns)
         name = stream.location
-        return OwnSource(name, stream.identity, settings, form, lambda notes: iter([(name, stream.records())]), 0)
+        return OwnSource(name, stream.identity, settings, columns, lambda _: iter([(name, stream.records())]), again)
     if (path := user_path(data)).is_file():  # whatever its ending
         location, files = str(path), [local_file(path)]
     else:
         listing = list_files(data, "--data", reading, open_bucket)
         location, files = listing.location, listing.files
-    train, held = by_name(files, location) if marks else (files, [])
-    unmarked = partial(find_conversations, settings, open_bucket, False) if len(train) < len(files) else None
+    train, held = (files, []) if literal else by_name(files, location)
     used, validation = {file.name for file in train + held}, frozenset(file.name for file in held)
     files = [file for file in files if file.name in used]
     identities = [file.identity() for file in files]
     read, size = partial(_records_of, files, identities, reading), sum(file.size for file in files)
     sides = [[file.name in validation for file in files]] if held else []
     return OwnSource(
-        location, fingerprint(*identities, *mapped, *sides), settings, form, read, size, validation, unmarked
+        location, fingerprint(*identities, *mapped, *sides), settings, columns, read, again, size, validation
     )
 
 

@@ -29,13 +29,6 @@ def has_value(value: Any) -> bool:
     return not is_null(value) and value not in ("", [], {})
 
 
-def texts_in(value: Any, depth: int = 8) -> list[str]:
-    if isinstance(value, str) and (value := list_in(value) or value) and isinstance(value, str):
-        return [value]
-    members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
-    return [text for member in members if depth for text in texts_in(member, depth - 1)]
-
-
 def as_text_or_list(value: Any) -> Any:
     return value if isinstance(value, list) else str(value) if isinstance(value, bool) else as_text(value)
 

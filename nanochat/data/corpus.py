@@ -4,11 +4,12 @@ Rows are a function of everything here. A change that moves any passage would ke
 """
 
 import json
+import logging
 import shutil
 import zlib
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,11 +22,10 @@ import numpy as np
 
 from nanochat.config import home
 from nanochat.data import holdout
-from nanochat.data.advice import report_reading
 from nanochat.data.cache import MANIFEST, Cache
+from nanochat.data.documents import Documents, Text
 from nanochat.data.holdout import BY_CONTENT, HELD_OUT_ONE_IN, HELD_OUT_SHARES, among, key_of
 from nanochat.data.progress import Progress
-from nanochat.data.readers import Text
 from nanochat.data.readers.tables import GROUP_DOCUMENTS
 from nanochat.data.readers.text_file import Notes
 from nanochat.errors import UserError, require_format
@@ -35,13 +35,15 @@ FORMAT = 1
 TRAIN, VALIDATION = "train", "validation"
 PASSAGE_CHARS = 2**16
 PILES = 256  # only one is in memory at a time
+SHORT_DOCUMENT_BYTES = 16
 _END = b"\xff"  # of a passage; UTF-8 never has this byte
 _FLUSH_BYTES = 2**23
 
 _SPLITS = {holdout.TRAIN: TRAIN, holdout.VALIDATION: VALIDATION}
 
-Documents = Generator[tuple[int, Text], None, None]  # each after the side that its author gave it
 Passages = Iterator[tuple[int, str]]  # each after its side, or after its document's number
+
+log = logging.getLogger(__name__)
 
 
 class Split(Protocol):
@@ -234,6 +236,21 @@ class CorpusSplit:
             shuffled = order.permutation(len(texts)).tolist()
             for start in range(0, len(texts), GROUP_DOCUMENTS):
                 yield [texts[index] for index in shuffled[start : start + GROUP_DOCUMENTS]]
+
+
+def report_reading(name: str, summary: dict[str, Any]) -> None:
+    for note in summary["notes"]:
+        log.warning("%s", note)
+    documents, empty = summary["documents"], summary["empty_documents"]
+    if empty:
+        log.warning(
+            "Skipped as null or empty: %s of the %s documents in %s.", f"{empty:,}", f"{documents + empty:,}", name
+        )
+    for key, why in (("marked", "their split marks them as held out"), ("copies", "the validation text has them too")):
+        if summary.get(key):
+            log.info("%s documents of %s are left out, since %s.", f"{summary[key]:,}", name, why)
+    if (mean := (summary["train_bytes"] + summary["validation_bytes"]) / documents) < SHORT_DOCUMENT_BYTES:
+        log.warning("The documents in %s have %.0f bytes each. If the column is wrong, give --text-column.", name, mean)
 
 
 def _texts_in(pile: Path) -> list[str]:

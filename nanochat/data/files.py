@@ -5,7 +5,8 @@ import glob
 import logging
 import os
 import re
-from collections import Counter, deque
+import shlex
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,9 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from nanochat.config import home, user_path
-from nanochat.data.readers import ARROW, RECORD_FORMATS, TEXT, Reading, format_of, read_records
-from nanochat.data.readers.columns import NoSuchColumn
-from nanochat.data.readers.text_file import Notes
+from nanochat.data.readers import RECORD_FORMATS, TEXT, Reading, format_of
 from nanochat.errors import StoreUnavailable, UserError
 from nanochat.store.run import ATTEMPTS
 from nanochat.store.storage import LocalStore, file_sha256, fingerprint, locked, retry
@@ -23,7 +22,6 @@ from nanochat.store.storage import LocalStore, file_sha256, fingerprint, locked,
 PATIENCE_S = 60
 DOWNLOADS_AT_ONCE = 8
 REMEMBER_HASH_FROM_BYTES = 2**20
-SIDE_FILE_BYTES = 2**24  # a larger table is never taken for one
 _WILDCARD = re.compile(r"[*?[]")
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|_SUCCESS$)")
 _ABOUT_THE_DATA = re.compile(
@@ -95,7 +93,7 @@ class Listing:
 
 
 def list_files(location: str, flag: str, reading: Reading, open_bucket: OpenBucket | None) -> Listing:
-    """In name order. A folder's side files are left out; a glob takes all that it matches and can be read."""
+    """In name order. Every file with a known ending counts, except a folder's README and the like."""
     if "://" in location:
         found, is_folder = _in_s3(location, flag, open_bucket)
     else:
@@ -109,13 +107,14 @@ def list_files(location: str, flag: str, reading: Reading, open_bucket: OpenBuck
         raise UserError(f"{flag} {location} has no file of a known format{shown}. Use {known}.")
     if is_folder:
         about = {file.name for name, file in found.items() if _ABOUT_THE_DATA.fullmatch(name)}
-        files = _without_side_files([file for file in files if file.name not in about] or files, reading)
-        files = [file for file in files if format_of(file.name) != ARROW] or files  # beside others, Arrow is a copy
+        files = [file for file in files if file.name not in about] or files
+        if reading.column.takes_text_files:
+            _refuse_mixed(files, flag, location)
     taken = {file.name for file in files}
     if left_out := sorted(name for name, file in found.items() if file.name not in taken):
         expected = all(_ABOUT_THE_DATA.fullmatch(name) for name in left_out)
         shown = ", ".join(left_out[:10]) + (f" and {len(left_out) - 10:,} more" if len(left_out) > 10 else "")
-        message = "Left out of %s, as not part of the data: %s."
+        message = "Left out of %s, as not a data file of a known format: %s."
         log.log(logging.INFO if expected else logging.WARNING, message, location, shown)
     return Listing(location, files)
 
@@ -145,28 +144,18 @@ def _is_datasets_own(name: str, found: dict[str, File]) -> bool:
     return bool(_DATASETS_OWN.fullmatch(path.name)) and any(str(path.with_name(mark)) in found for mark in marks)
 
 
-def _without_side_files(files: list[File], reading: Reading) -> list[File]:
-    """Notes beside tables, and small tables that have no text."""
-    sizes, largest = Counter[str | None](), max(file.size for file in files)
-    for file in files:
-        sizes[format_of(file.name)] += file.size
-    main_format = sizes.most_common(1)[0][0]
-
-    def is_beside_the_text(file: File) -> bool:
-        if (kind := format_of(file.name)) == TEXT:
-            return 20 * sizes[TEXT] < sizes.total()
-        minor = kind != main_format or 20 * file.size < largest
-        return minor and file.size < SIDE_FILE_BYTES and not _has_text(file, reading)
-
-    return [file for file in files if not is_beside_the_text(file)]
-
-
-def _has_text(file: File, reading: Reading) -> bool:
-    file.fetch()
-    try:
-        return reading.column.is_in(read_records(file.path, file.name, reading, Notes()), file.name)
-    except NoSuchColumn:
-        return False
+def _refuse_mixed(files: list[File], flag: str, folder: str) -> None:
+    """Text files beside tables may be data or notes on it, and a file beside shards would change the whole split."""
+    kinds = {(format_of(file.name) == TEXT, is_shard(file)): file for file in sorted(files, key=lambda file: file.size)}
+    if len(kinds) > 1:
+        names = [PurePosixPath(file.name).name for file in kinds.values()]
+        largest = max(kinds.values(), key=lambda file: file.size)
+        within = f"{glob.escape(folder.rstrip('/'))}/**/"
+        pattern = "shard_*.parquet" if is_shard(largest) else f"*{PurePosixPath(largest.name).suffix}"
+        raise UserError(
+            f"{flag} {folder} holds files of different kinds, such as {' and '.join(names)}. Choose among them with "
+            f"a glob, such as {shlex.quote(within + pattern)}, or take all with {shlex.quote(within + '*')}."
+        )
 
 
 def files_under(folder: Path) -> dict[str, File]:

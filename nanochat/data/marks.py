@@ -1,17 +1,15 @@
-"""The side that an author gave to a file, by its name, or to a row, in a column named `split`."""
+"""What an author says of a file or a row: that it is for validation or test, or that it is rejected."""
 
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-
-import pyarrow as pa
 
 from nanochat.data.files import File
 from nanochat.data.holdout import TEST, TRAIN, VALIDATION
 from nanochat.data.readers import TEXT, format_of
-from nanochat.data.readers.columns import Records, TextColumn, plain
+from nanochat.data.readers.columns import REJECTING, SPLIT, plain
 from nanochat.errors import UserError
 
 _WORDS = {
@@ -57,28 +55,20 @@ def names_of(files: Sequence[File]) -> str:
     return ", ".join(file.name for file in files[:10]) + f" and {len(files) - 10:,} more" * (len(files) > 10)
 
 
-def _is_split(column: str) -> bool:
-    return "plit" in column.lower() and plain(column) == "split"  # the first test is for speed
-
-
 def side_of(record: Any) -> int:
     for column, value in record.items() if isinstance(record, dict) else ():
-        if _is_split(column) and isinstance(value, str):
+        if plain(column) == SPLIT and isinstance(value, str):
             return _side_named(value, True) or TRAIN
     return TRAIN
 
 
-class Latest:
-    """The side of the record that a reader has last taken."""
-
-    side = TRAIN
-
-    def following(self, records: Records) -> Records:
-        for place, record in records:
-            self.side = side_of(record)
-            yield place, record
+def rejection(fields: dict[str, Any], but: Callable[[str], bool] = lambda name: False) -> str | None:
+    """Why the record is not to be trained on, if one of its fields says so."""
+    for name, value in fields.items():
+        if (values := REJECTING.get(plain(name))) and str(value).strip().lower() in values and not but(name):
+            return left_out_by(name)
+    return None
 
 
-class TextAndSplit(TextColumn):
-    def to_read(self, schema: pa.Schema, name: str) -> list[str]:
-        return list(dict.fromkeys([*super().to_read(schema, name), *filter(_is_split, schema.names)]))
+def left_out_by(name: str) -> str:
+    return f"Left out, since the field {name!r} rejects it"

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from nanochat.config import Experiment, home
-from nanochat.data import advice, corpus, packing, rows
+from nanochat.data import corpus, packing, rows
 from nanochat.data.cache import MANIFEST, Cache
 from nanochat.data.corpus import CorpusSplit, Split
 from nanochat.data.holdout import BY_CONTENT, Trained
@@ -27,6 +27,7 @@ from nanochat.store.storage import LocalStore, Store, fingerprint, json_bytes, l
 from nanochat.text import tokenizer as bpe
 from nanochat.text.tokenizer import Encoder, Tokenizer
 
+USEFUL_EPOCHS = 4  # repeats are nearly as good as new text up to here (Muennighoff et al., 2023)
 SAMPLE_TOKENS = 2**22  # for sizes that would otherwise take a pass over everything
 
 log = logging.getLogger(__name__)
@@ -103,8 +104,8 @@ def prepare(
         tokenizer, survey = tokenizer or _tokenizer(cache, source, experiment.vocab_size, progress), {}
         if isinstance(source.train, CorpusSplit):
             survey = _survey(cache, source.train, tokenizer, progress)
-            advice.report_reading(source.data, survey)  # also where the text itself was not read
-            advice.check_size(survey["train_tokens"], context, plan)
+            corpus.report_reading(source.data, survey)  # also where the text itself was not read
+            _check_size(survey["train_tokens"], context, plan)
             keep_trained(source, Trained(cache.store), progress)  # now, since the files may change before a branch
         count, seen = experiment.eval_tokens // context, source.must_avoid(seen)
         validation = _validation(source.validation, tokenizer, context, count, progress, cache, seen)
@@ -116,6 +117,25 @@ def prepare(
             *(f"{count:,}" for count in (train.repeated_documents, train.documents, train.corpus_documents)),
         )
     return Data(tokenizer, train, validation, packing=how, rule=source.rule, survey=survey)
+
+
+def _check_size(tokens: int, context: int, plan: Plan) -> None:
+    """`tokens` is about how many the training text has."""
+    if tokens < plan.total_batch_size:
+        rows = 1 << max((tokens // context // 8).bit_length() - 1, 0)
+        smaller = f"--total-batch-size {rows * context} --num-iterations {USEFUL_EPOCHS * tokens // (rows * context)}"
+        raise UserError(
+            f"The training text has about {tokens:,} tokens, less than one step of {plan.total_batch_size:,}. "
+            f"Add text, or use {smaller if tokens >= context else 'a shorter --max-seq-len and --total-batch-size'}; "
+            "--preset main is a small model to start from."
+        )
+    if plan.tokens > USEFUL_EPOCHS * tokens:
+        log.warning(
+            "The training text has about %s tokens, so this run makes some %s epochs and may learn it by heart. "
+            "Add text, or use --num-iterations %d for %d epochs.",
+            *(f"{tokens:,}", f"{plan.tokens / tokens:,.0f}"),
+            *(USEFUL_EPOCHS * tokens // plan.total_batch_size, USEFUL_EPOCHS),
+        )
 
 
 def keep_trained(source: Source, trained: Trained, progress: Progress) -> None:

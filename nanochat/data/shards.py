@@ -12,7 +12,7 @@ from nanochat.config import home
 from nanochat.data.corpus import Split, all_held_out, keys_in, without
 from nanochat.data.files import File, fetched
 from nanochat.data.holdout import TRAIN
-from nanochat.data.marks import TextAndSplit, side_of
+from nanochat.data.marks import side_of
 from nanochat.data.progress import Progress
 from nanochat.data.readers.columns import TextColumn
 from nanochat.data.readers.tables import count_rows, read_table
@@ -72,14 +72,13 @@ class Shards:
         return sum(count_rows(file.path, file.name) for file in self.files)
 
     def groups(self, epoch: int = 0) -> Iterator[list[str]]:
-        column = TextAndSplit(self.column.given) if self.held else self.column
         for file in self.files:
-            for group in read_table(file.path, file.name, column):
+            for group in read_table(file.path, file.name, self.column):
                 if len(present := [each for each in group if next(iter(each[1].values())) is not None]) < len(group):
                     log.warning("%s has rows with null text, which are skipped.", file.name)
                 if self.held:
                     present = [each for each in present if side_of(each[1]) == TRAIN]
-                texts = list(column.texts(iter(present), file.name))
+                texts = [text for _, text in self.column.texts(iter(present), file.name)]
                 yield without(self._held_keys, texts) if self.held else texts
 
 

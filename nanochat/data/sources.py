@@ -9,11 +9,12 @@ from pathlib import PurePosixPath
 from nanochat.config import AUTO, Experiment
 from nanochat.data import streamed
 from nanochat.data.builtin import builtin_folder
-from nanochat.data.corpus import TRAIN, VALIDATION, Corpus, CorpusSplit, Documents, Split
+from nanochat.data.corpus import TRAIN, VALIDATION, Corpus, CorpusSplit, Split
+from nanochat.data.documents import Documents, documents_of, read_documents
 from nanochat.data.files import File, OpenBucket, is_shard, list_files, unchanged
 from nanochat.data.holdout import BY_CONTENT, BY_POSITION, PUBLISHED, is_published
-from nanochat.data.marks import Latest, TextAndSplit, by_name, names_of
-from nanochat.data.readers import Reading, documents_of, format_of, read_documents
+from nanochat.data.marks import by_name, names_of
+from nanochat.data.readers import Reading, format_of
 from nanochat.data.readers.columns import TextColumn
 from nanochat.data.readers.text_file import Notes
 from nanochat.data.shards import NAMED_SETS, SHARD_CHARS, TOKENIZER_SHARDS, Shards, shards_for
@@ -71,7 +72,7 @@ def find_source(
 ) -> Source:
     """Check the settings and list what they name, for a run of so many tokens. The text is not read yet."""
     data, shards = experiment.data, experiment.num_data_shards
-    reading = Reading(TextAndSplit(experiment.text_column), experiment.encoding)
+    reading = Reading(TextColumn(experiment.text_column), experiment.encoding)
     val_data, held, val_files = None, None, list[File]()
     if experiment.val_data:
         val_data, held, val_files = find_validation(experiment.val_data, reading, open_bucket)
@@ -185,18 +186,16 @@ def _read_from(files: list[File], location: str, shards: int, reading: Reading, 
 def _documents(files: list[File], identities: list[str], reading: Reading, notes: Notes, literal: bool) -> Documents:
     reading = replace(reading, literal=literal)
     for file in unchanged(files, identities):
-        document, latest = None, Latest()
-        for document in read_documents(file.path, file.name, reading, notes, latest.following):
-            yield latest.side, document
+        document = None
+        for side, document in read_documents(file.path, file.name, reading, notes):
+            yield side, document
         if document is None:
             notes.add("No documents", file.name)
 
 
 def _streamed(stream: streamed.Stream, shards: int, holds_out: bool) -> Corpus:
     def read(notes: Notes, literal: bool) -> Documents:
-        latest, reading = Latest(), Reading(stream.column, literal=literal)
-        for text in documents_of(latest.following(stream.records()), stream.location, reading, notes):
-            yield latest.side, text
+        return documents_of(stream.records(), stream.location, Reading(stream.column, literal=literal), notes)
 
     chars = shards * SHARD_CHARS
     return Corpus(stream.location, stream.identity, read, chars, chars, holds_out)

@@ -9,7 +9,8 @@ from functools import partial
 from nanochat.config import user_path
 from nanochat.data import download
 from nanochat.data.files import files_under
-from nanochat.data.readers.columns import Columns, Records, decoded
+from nanochat.data.readers.columns import Columns, Records
+from nanochat.data.readers.tables import decoded
 from nanochat.errors import UserError
 from nanochat.store.storage import fingerprint, retry
 
@@ -46,7 +47,7 @@ class Stream:
                 self.repo, self.config or None, split=self.split or "train", revision=self.revision, streaming=True
             )
             for number, row in enumerate(rows, 1):
-                if number == 1 and not self.column.is_among(list(row)):  # or else all of it would be read to find out
+                if number == 1 and not any(map(self.column.wants, row)):  # or else all would be read to find out
                     strings = [name for name, value in row.items() if isinstance(value, str | None)]
                     raise self.column.missing(f"{self.location}, row 1", strings or list(row))
                 yield f"row {number}", decoded(row)

@@ -156,7 +156,7 @@ def test_shapes_of_public_sets(record, expected, kind):
 )
 @pytest.mark.parametrize("kind", ["jsonl", "csv"])
 def test_what_lies_beside_an_exchange_is_not_taken_for_a_part_of_it(beside, kind):
-    path = save([{"instruction": "a", "output": "b", "id": 0, "flagged": False} | beside], kind, Path("a"))
+    path = save([{"instruction": "a", "output": "b", "id": 0} | beside], kind, Path("a"))
     with pytest.raises(UserError, match=f"ignore={next(iter(beside))}$"):
         read(path)
     assert read(path, columns=f"ignore={next(iter(beside))}") == TURNS[:1]
@@ -166,13 +166,6 @@ def test_what_lies_beside_an_exchange_is_not_taken_for_a_part_of_it(beside, kind
 def test_other_trainers_marks_are_weights(name):
     (messages,) = of_rows({"messages": [TWO[0], TWO[1] | {name: False}, TWO[2], TWO[3] | {name: True}]})
     assert trained_text(messages) == "4<|assistant_end|>"
-
-
-def test_prose_around_the_records_or_within_a_part_is_named():
-    notes, parts = Notes(), [{"type": "text", "text": "b", "reasoning": "let me think"}]
-    whole = {"rules": "Answer in brief.", "version": 2, "data": [{"messages": exchange("a", parts)}]}
-    assert read(write(Path("a.json"), json.dumps(whole)), notes) == TURNS[:1]
-    assert [note.split("'")[1] for note in notes.messages()] == ["data", "rules", "reasoning of a part"]
 
 
 @pytest.mark.parametrize("turns", [TURNS[0], exchange("it's } {" * 9, 'a "b"\n'), ["a", "b c"]])
@@ -191,21 +184,11 @@ def test_a_table_within_a_cell_is_no_header():
 
 def test_a_folder_of_single_conversations_and_a_table_of_bytes():
     write(Path("set/0.json"), json.dumps({"messages": TURNS[0]})), write(Path("set/1.json"), json.dumps(TURNS[1]))
-    write(Path("set/labels.csv"), "a,b\n1,2\n"), write(Path("set/notes.txt"), "Some notes. " * 99)
+    write(Path("set/notes.txt"), "Some notes. " * 99)
     assert read("set") == TURNS
     as_bytes = [[{key: value.encode() for key, value in turn.items()} for turn in each] for each in TURNS]
     pq.write_table(pa.table({"messages": as_bytes}), "table.bin")
     assert read("table.bin") == TURNS
-
-
-def test_each_field_with_prose_that_is_not_used_is_named():
-    notes, turns = Notes(), exchange("a", "b")
-    turns[1] |= {"reasoning": "let me think", "name": "bot"}
-    rows = [{"id": "a1", "messages": turns, "place": "New York"}, PAIRS[0] | {"rejected": "not this"}] * 2
-    assert of_rows(*rows, {"prompt": "a", "completion": ""}, notes=notes)[:4] == [TURNS[0]] * 4
-    *unused, empty = notes.messages()
-    assert [note.split("'")[1] for note in unused] == ["place", "reasoning of a turn", "rejected"]
-    assert unused[2].endswith("a.jsonl, line 2, and 1 more.") and "empty" in empty
 
 
 def test_columns_name_the_parts_of_turns_too_and_mistakes_in_them_are_refused():

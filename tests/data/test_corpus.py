@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -16,17 +17,16 @@ from corpora import COMPRESSIONS, FORMS, TABLES, TEXTS, saved, write
 from helpers import documents, flip_a_byte, sigterm_after, write_corpus, write_shard
 from nanochat.config import Experiment
 from nanochat.data import corpus, packing, sources
+from nanochat.data.documents import read_documents
+from nanochat.data.files import list_files
 from nanochat.data.packing import Document, pack_keep, shuffled
 from nanochat.data.prepare import prepare
 from nanochat.data.progress import no_progress
+from nanochat.data.readers import Reading
+from nanochat.data.readers.text_file import Notes
 from nanochat.data.sources import find_source
+from nanochat.errors import UserError
 from nanochat.plan import make_plan
-
-HASHES = ("rows_sha256", "val_rows_sha256", "tokenizer_sha256")
-
-
-def hashes(result):
-    return [result.json[name] for name in HASHES]
 
 
 def splits(data, **settings):
@@ -34,6 +34,13 @@ def splits(data, **settings):
     for split in (source.train, source.validation):
         split.fetch(no_progress)
         yield [text for group in split.groups() for text in group]
+
+
+def passages_in(location, encoding=None):
+    reading = Reading(encoding=encoding)
+    files = list_files(str(location), "--data", reading, None).files
+    found = (text for file in files for _, text in read_documents(file.path, file.name, reading, Notes()))
+    return [passage for text in found for passage in corpus.passages(text)]
 
 
 @pytest.fixture
@@ -44,47 +51,60 @@ def own(cli):
 
 
 @pytest.mark.parametrize("kind", TABLES)
-def test_every_format_and_form_gives_the_same_rows(cli, own, kind):
-    cli.settings |= {"num_iterations": 80, "eval_tokens": 10**5}
-    expected = cli.prepare()
-    assert expected.json["epochs"] > 1 and expected.err.count("\n") == 1
+def test_every_format_and_form_gives_the_same_documents(kind):
     cases = [(form, "") for form in FORMS] + [(form, end) for form in ("clean", "all at once") for end in COMPRESSIONS]
     for form, ending in dict.fromkeys(cases):
         path = write(Path(f"{form}.{kind}{ending}"), COMPRESSIONS[ending](saved(kind, **FORMS[form])))
-        result = cli.prepare(data=path)
-        assert hashes(result) == hashes(expected), path
-        assert result.json["corpus_documents"] == len(TEXTS)
-        assert result.json["empty_documents"] == (4 if "gaps" in FORMS[form] else 0)
-        assert ("Skipped as null or empty: 4 of" in result.err) == ("gaps" in FORMS[form])
+        assert passages_in(path) == TEXTS, path
 
 
-def test_a_folder_or_glob_of_text_files_gives_the_same_rows(cli, own):
+def test_an_untidy_file_gives_the_rows_of_a_clean_one(cli, own):
+    cli.settings |= {"num_iterations": 80, "eval_tokens": 10**5}
+    clean, untidy = cli.prepare(), cli.prepare(data=write(Path("a.csv"), saved("csv", **FORMS["all at once"])))
+    assert clean.json["epochs"] > 1 and clean.err.count("\n") == 1 and clean.json["corpus_documents"] == len(TEXTS)
+    assert untidy.json == clean.json | {"empty_documents": 4} and "Skipped as null or empty: 4 of" in untidy.err
+
+
+def test_a_folder_or_glob_of_text_files_gives_the_same_documents():
     for number, text in enumerate(TEXTS):
         encoding, ending = [("utf-8", ".txt"), ("utf-16", ".md"), ("cp1252", ".TXT")][number % 3]
         data = f"{text}\n".replace("\n", "\r\n" if number % 2 else "\n").encode(encoding)
         write(Path(f"my [old] files/{number // 100}/{number:03d}{ending}"), data)
     write(Path("my [old] files/README.md"), "About these files.")
-    assert hashes(cli.prepare(data="my [old] files")) == hashes(cli.prepare())
+    assert passages_in("my [old] files", "cp1252") == TEXTS
     os.chdir("my [old] files")
-    assert hashes(cli.prepare(data="*/*")) == hashes(cli.prepare())
+    assert passages_in("*/*", "cp1252") == TEXTS
 
 
-def test_hidden_and_unrelated_files_are_left_out_and_named(cli, own):
+def test_every_file_of_a_known_format_counts_unless_it_is_hidden(caplog):
     for number, kind in enumerate(TABLES):
         write(Path(f"folder/part{number}.{kind}"), saved(kind, TEXTS[70 * number : 70 * (number + 1)]))
     for hidden in (".DS_Store", "._part0.jsonl", "~$part2.csv", ".git/a.txt", "__MACOSX/part1.json", "_SUCCESS"):
         write(Path("folder", hidden), b"\0\5\x16\7")
-    unrelated = {"notes.txt": "To do.", "config.json": '{"rows": 3}', "sizes.csv": "a,b\n1,2", "plot.png": b"\0"}
-    unrelated |= {"labels.json": '["good", "bad"]', "stats.json": '{"text": 4000}'}
-    for name, data in (unrelated | {"README.md": "About. " * 9000}).items():
-        write(Path("folder", name), data)
+    write(Path("folder/README.md"), "About."), write(Path("folder/plot.png"), b"\0")
     Path("folder/loop").symlink_to(".")
-    result = cli.prepare(data="folder")
-    assert hashes(result) == hashes(cli.prepare())
-    assert all(name in result.err for name in [*unrelated, "README.md"]) and "DS_Store" not in result.err
+    assert passages_in("folder") == TEXTS and "README.md, plot.png." in caplog.text and "DS_Store" not in caplog.text
+    write(Path("folder/sizes.csv"), "a,b\n1,2")
+    with pytest.raises(UserError, match=r"sizes\.csv, line 1: .*--text-column.*quoted glob"):
+        passages_in("folder")
 
-    write(Path("folder/part5.json"), saved("json", column="body"))
-    assert cli.prepare(data="folder").refused("part5.json, line 2", "--text-column", "'body'")
+
+@pytest.mark.parametrize(
+    ("data", "beside"), [("a.jsonl", "notes.txt"), ("shard_0.parquet", "notes.txt"), ("shard_0.parquet", "labels.json")]
+)
+def test_a_folder_of_different_kinds_is_refused_with_globs_that_work(data, beside):
+    write(Path("my [old] set", data), saved(data.partition(".")[2])), write(Path("my [old] set", beside), '["good"]')
+    with pytest.raises(UserError, match="different kinds") as refusal:
+        passages_in("my [old] set")
+    chosen, everything = re.findall("'(.*?)'", str(refusal.value))
+    assert passages_in(chosen) == TEXTS and len(passages_in(everything)) == len(TEXTS) + 1
+
+
+def test_a_stored_run_that_took_its_text_for_windows_1252_still_reads_it():
+    path = write(Path("a.jsonl"), saved("jsonl", encoding="cp1252"))
+    train = find_source(Experiment(data=str(path)), 0).by_position().train
+    train.fetch(no_progress)
+    assert any("café, s’il" in text for group in train.groups() for text in group)
 
 
 @pytest.mark.parametrize(
@@ -124,14 +144,10 @@ def test_a_column_of_labels_is_refused(cli, own):
     assert cli.prepare(text_column="source").refused("If the column is wrong", "--vocab-size")
 
 
-def test_a_folder_that_datasets_saved_gives_its_documents(cli, own):
+def test_a_folder_that_datasets_saved_gives_its_documents(caplog):
     folder = save([{"id": number, "text": text} for number, text in enumerate(TEXTS)], "datasets", Path("saved"))
     shutil.copy(next(folder.glob("*.arrow")), folder / "cache-0a1b.arrow")  # as `map` leaves
-    expected = hashes(cli.prepare())
-    for data in (folder, f"{folder}/*"):
-        assert hashes(result := cli.prepare(data=data)) == expected and "warning" not in result.err
-    shutil.copy(own, folder)
-    assert hashes(result := cli.prepare(data=folder)) == expected and "data-00000-of-00002.arrow" in result.err
+    assert passages_in(folder) == passages_in(f"{folder}/*") == TEXTS and not caplog.text
 
 
 def test_asking_for_more_shards_than_there_are_is_warned_of(cli):

@@ -1,5 +1,6 @@
 """A file means what its author meant, as pretraining text and as conversations."""
 
+import json
 import tracemalloc
 from pathlib import Path
 
@@ -14,8 +15,9 @@ from nanochat.config import Experiment, Finetuning
 from nanochat.data.cache import Cache
 from nanochat.data.chat_rows import prepare_chat
 from nanochat.data.chat_sources import find_conversations
+from nanochat.data.documents import read_documents
 from nanochat.data.progress import no_progress
-from nanochat.data.readers import Reading, read_documents, text_file
+from nanochat.data.readers import Reading, text_file
 from nanochat.data.readers.text_file import Notes
 from nanochat.data.sources import find_source
 from nanochat.errors import UserError
@@ -29,7 +31,7 @@ END = "<|assistant_end|>"
 
 
 def texts(path, notes=None):
-    return ["".join(each).strip() for each in read_documents(path, path.name, Reading(), notes or Notes())]
+    return ["".join(each).strip() for _, each in read_documents(path, path.name, Reading(), notes or Notes())]
 
 
 def chats(path, notes=None, **settings):
@@ -117,14 +119,46 @@ def test_the_refusal_names_a_way_that_works_for_a_list_of_turns():
     assert chats(path, columns="ignore=tool_calls") == [turns]
 
 
-def test_what_describes_or_repeats_a_conversation_is_no_obstacle():
+@pytest.mark.parametrize("named", [None, "prompt=question"])
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"tone": "rude"},
+        {"language": "French"},
+        {"x": 3},
+        {"correct": False},
+        {"notes": "Answer in French"},
+        {"reasoning": "let me think"},
+        {"source": "Le chat noir dort sur le toit de la maison."},
+        {"meta": {"passage": "The black cat sleeps on the roof of the house."}},
+    ],
+    ids=str,
+)
+def test_an_unused_field_is_refused_however_short_or_descriptive(beside, named):
+    path = write(Path("a.jsonl"), jsonl([{"id": 1, "question": "Which?", "answer": "That.", **beside}]))
+    with pytest.raises(UserError, match=f"ignore={next(iter(beside))}$"):
+        chats(path, columns=named)
+
+
+def test_a_field_around_the_records_or_within_a_part_is_one_of_the_conversation():
+    turns = exchange("a", [{"type": "text", "text": "b", "reasoning": "let me think"}])
+    path = write(Path("a.json"), json.dumps({"rules": "Be brief.", "version": 2, "data": [{"messages": turns}]}))
+    with pytest.raises(UserError, match=r"ignore=rules\+reasoning$"):
+        chats(path)
+    assert chats(path, columns="system=rules,ignore=reasoning") == [exchange("Be brief.\n\na", "b")]
+
+
+def test_metadata_and_repeats_of_the_conversation_are_no_obstacle():
     ask, reply = "What is the capital of France?", "It is Paris, on the Seine."
-    about = {"topic": "world geography", "who": "Jane Doe", "source": "A book of all the capitals", "A": None}
+    about = {"topic": "world geography", "author": "Jane Doe", "source": "A book of all the capitals", "A": None}
+    about |= {"Unnamed: 0": 0, "promptId": "a1", "created_at": "2024-03-01 10:00", "num_tokens": 9, "notes": "ok"}
+    question, answer = exchange(ask, reply)
     rows = [
         {"instruction": ask, "output": reply, "text": f"### Instruction: {ask}\n### Response: {reply}", **about},
-        {"prompt": ask, "messages": exchange(ask, reply)},
+        {"prompt": ask, "messages": [question, answer | {"name": "bot"}], "rejected": "It is Lyon. " * 9},
     ]
-    assert chats(write(Path("a.jsonl"), jsonl(rows))) == [exchange(ask, reply)] * 2
+    assert chats(write(Path("a.jsonl"), jsonl(rows)), notes := Notes()) == [exchange(ask, reply)] * 2
+    assert not notes.messages()
 
 
 def test_markers_end_documents_and_replies():

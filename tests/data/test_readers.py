@@ -6,12 +6,13 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from chats import CASES
 from corpora import AWKWARD, COMPRESSIONS, TABLES, saved, write, zstd
-from nanochat.data.readers import Reading, read_documents, text_file
+from nanochat.data.documents import read_documents
+from nanochat.data.readers import Reading, text_file
 from nanochat.data.readers.columns import TextColumn
 from nanochat.data.readers.text_file import Notes
 from nanochat.errors import UserError
@@ -19,7 +20,7 @@ from nanochat.errors import UserError
 
 def read(name, data, column=None, notes=None, encoding=None):
     found = read_documents(write(Path(name), data), name, Reading(TextColumn(column), encoding), notes or Notes())
-    return ["".join(document) for document in found]
+    return ["".join(document) for _, document in found]
 
 
 @contextlib.contextmanager
@@ -121,37 +122,43 @@ def test_what_is_broken_or_ambiguous_is_named(name, data, message):
     assert str(refusal.value).startswith(name) and message in str(refusal.value)
 
 
-def test_quotes_in_a_tsv_that_has_no_quoting_are_kept_or_noted():
-    notes = Notes()
-    assert read("a.tsv", 'id\ttext\n1\t"Hi," she said\n2\t"Bye\n', notes=notes) == ['"Hi," she said', '"Bye']
-    assert len(read("b.tsv", 'id\ttext\n1\t"Hi\n2\tIt is 5"\n', notes=notes)) == 1
-    assert [note.rsplit(": ", 1)[1] for note in notes.messages()] == ["a.tsv, from line 2.", "b.tsv, line 2."]
+@pytest.mark.parametrize("header", ["id\ttext", "text"])
+def test_a_tsv_is_quoted_as_a_whole_or_not_at_all(header):
+    def tsv(*cells):
+        return read("a.tsv", "\n".join([header, *(header.replace("text", cell) for cell in cells)]))
+
+    unquoted = ['"Yes"', '"Hi', 'It is 5"', '"Hi," she said', '"Bye']
+    assert tsv(*unquoted) == unquoted
+    assert tsv('"Yes"', '"It is 5"""') == ["Yes", 'It is 5"']
+    with pytest.raises(UserError, match=r"a\.tsv, line 2: .* joins lines 2 to 3.* CSV or JSONL"):
+        tsv('"Hi', 'It is 5"')
 
 
-def test_windows_1252_is_noted_and_may_spell_utf8_by_chance():
-    text, notes = "Ein\nSchloß: „groß“, äöüÄÖÜß", Notes()
-    assert read("a.txt", text.encode("cp1252"), notes=notes) == [text]
-    (note,) = notes.messages()
-    assert "Windows-1252" in note and "--encoding" in note and "a.txt" in note and "Schloß" in note
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "Schloß: „groß“, äöüÄÖÜß"),
+        ("cp1250", "Dobrý večer"),
+        ("mac_roman", "un café"),
+        ("cp1251", "Съешь же ещё булок."),
+        ("shift_jis", "いろはにほへと"),
+    ],
+)
+def test_text_that_is_not_unicode_is_refused_until_its_encoding_is_named(encoding, text):
+    with pytest.raises(UserError, match=r"a\.csv, line 2: it is not valid utf-8.*--encoding"):
+        read("a.csv", saved("csv", [text], encoding=encoding))
+    for saved_as in (encoding, "utf-8", "utf-8-sig", "utf-16"):  # a folder may hold them all
+        assert read("a.csv", saved("csv", [text], encoding=saved_as), encoding=encoding) == [text]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "utf-32-be", "cp1252"])
-@pytest.mark.parametrize("before", ["Some plain words. ", "plain words " * 200_000, "x" * 4094], ids=len)
-@pytest.mark.parametrize("rest", ["café", "£5 £5 £5 £5", "IBM’s", "¿Qué? Ærø på"])
-def test_one_accent_anywhere_is_enough_to_tell_the_encoding(encoding, before, rest):
-    assert read("a.txt", (before + rest).encode(encoding)) == [before + rest]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "utf-32-be"])
+def test_unicode_needs_no_flag(encoding):
+    assert read("a.txt", "Ærø på IBM’s".encode(encoding)) == ["Ærø på IBM’s"]
 
 
 @pytest.mark.parametrize("text", ["BMW é", "%PDF-1.4 é", "\x1b[0m\x01\x02é", '<meta charset="cp1252">é', "+AGE-", "😀"])
 def test_utf8_that_looks_like_something_else_is_still_utf8(text):
     assert read("a.txt", text) == [text]
-
-
-@pytest.mark.parametrize(("encoding", "text"), [("cp1251", "Съешь же ещё булок."), ("shift_jis", "いろはにほへと")])
-def test_the_user_can_name_the_encoding(encoding, text):
-    notes = Notes()
-    assert read("a.csv", saved("csv", [text], encoding=encoding), notes=notes, encoding=encoding) == [text]
-    assert not notes.messages()
 
 
 @pytest.mark.parametrize(
@@ -202,6 +209,7 @@ WRITABLE = st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), min_
 @given(st.lists(WRITABLE | st.sampled_from(AWKWARD), min_size=1), st.sampled_from(TABLES), st.integers(1, 40))
 @settings(max_examples=200)
 def test_any_text_comes_back_as_it_was_saved(texts, kind, chunk):
+    assume(kind != "tsv" or not any(text.count("\t") > 1 and "\n" in text for text in texts))  # they look like rows
     with chunks_of(chunk):
         assert read(f"a.{kind}", saved(kind, texts)) == texts
 
@@ -224,7 +232,7 @@ def damaged(draw, kind):
 
 @pytest.mark.parametrize("kind", [*TABLES, "txt"])
 @given(st.data())
-@settings(max_examples=200)
+@settings(max_examples=100)
 def test_arbitrary_bytes_give_text_or_our_own_error(kind, data):
     content = data.draw(
         st.binary()

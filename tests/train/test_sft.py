@@ -153,7 +153,7 @@ def test_bad_rows_leave_no_run_and_can_be_skipped(cli, sft):
 def test_a_preview_marks_the_trained_tokens_checks_the_rest_and_makes_no_run(cli, sft):
     turns = [*exchange("a", "no"), *exchange("b", "yes")]
     turns[1]["weight"] = 0
-    rows = [{"messages": turns, "note": "some words"}, exchange("a", "tea " * 99), exchange("a", "b")]
+    rows = [{"messages": turns, "id": 1}, exchange("a", "tea " * 99), exchange("a", "")]
     Path("few.jsonl").write_bytes(jsonl(rows))
     result = sft(data="few.jsonl", preview=2)
     first, second = result.json["conversations"]
@@ -163,7 +163,7 @@ def test_a_preview_marks_the_trained_tokens_checks_the_rest_and_makes_no_run(cli
         {"use": "trained", "text": "yes<|assistant_end|>"},
     ]
     assert second["trained_tokens"] == 65 - 5 and second["stretches"][-1]["use"] == "cut off"
-    assert "trained  'yes<|assistant_end|>'" in result.err and "The field 'note'" in result.err
+    assert "trained  'yes<|assistant_end|>'" in result.err and "A reply is empty" in result.err
     Path("few.jsonl").write_bytes(jsonl([*rows, {"a": 1}]))
     assert sft(data="few.jsonl", preview=1).refused("line 4")
     assert [each["name"] for each in cli("runs", "--json").json["runs"]] == ["tiny"]

@@ -1,4 +1,4 @@
-"""JSON and JSONL, read a value at a time. Either may come under the other's name."""
+"""JSON and JSONL, parsed a value at a time by Python's `json`. Either may come under the other's name."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 from nanochat.data.readers import text_file
-from nanochat.data.readers.columns import Columns, Records, Unreadable, as_record, has_prose, listed
+from nanochat.data.readers.columns import Columns, Records, Unreadable, as_record
 from nanochat.data.readers.text_file import TextFile
 
 _DECODER = json.JSONDecoder(object_pairs_hook=as_record)
@@ -25,7 +25,7 @@ def read_json(file: TextFile, column: Columns) -> Records:
 def _records(values: "_Values", column: Columns) -> Iterator[Any]:
     if values.skip("["):
         items = values.items()
-        if (head := list(islice(items, 1))) and column.is_part_of_a_record(head[0]):
+        if (head := list(islice(items, 1))) and column.is_turn(head[0]):
             yield [*head, *items]
         else:
             yield from chain(head, items)
@@ -33,34 +33,27 @@ def _records(values: "_Values", column: Columns) -> Iterator[Any]:
                 raise values.file.error(values.line, f"{_not_json('more follows the list that ends here').cause}.")
     elif values.peek():
         first = values.take()
-        yield from _unwrapped(first, column, values.file) if isinstance(first, dict) and not values.peek() else [first]
+        yield from _unwrapped(first, column) if isinstance(first, dict) and not values.peek() else [first]
     while values.peek():
         yield values.take()
 
 
-def _unwrapped(whole: dict[str, Any], column: Columns, file: TextFile) -> list[Any]:
+def _unwrapped(whole: dict[str, Any], column: Columns) -> list[Any]:
     """A file that is one object may be one record, a table by columns, records by id, or a wrapper of their list."""
     members = list(whole.values())
     lists = {key: value for key, value in whole.items() if isinstance(value, list)}
     of_objects = [key for key, value in lists.items() if value and isinstance(value[0], dict)]
-    if named := [key for key in whole if column.is_among([key])]:
-        if any(column.is_part_of_a_record(lists[key][0]) for key in of_objects):
-            return [whole]
-        if all(isinstance(member, dict) for member in members):
-            return [{key: cells.get(row) for key, cells in whole.items()} for row in whole[named[0]]]
-        if len(lists) == len(whole) and not of_objects and len({len(member) for member in members}) == 1:
-            return [dict(zip(whole, row, strict=True)) for row in zip(*members, strict=True)]
-        return _inside(whole, named[0], file) if len(named) == 1 and named[0] in lists else [whole]
-    if len(of_objects) == 1:
-        file.notes.add("The records were taken from inside an object", f"{of_objects[0][:40]!r} in {file.name}")
-        return _inside(whole, of_objects[0], file)
-    return members if members and all(isinstance(member, dict) for member in members) else [whole]
-
-
-def _inside(wrapper: dict[str, Any], key: str, file: TextFile) -> list[Any]:
-    if unused := [name for name, member in wrapper.items() if name != key and has_prose(member)]:
-        file.notes.add(f"The text in {listed(unused)}, beside the records, is not used", file.name)
-    return list(wrapper[key])
+    named = list(filter(column.wants, whole))
+    if named and any(column.is_turn(lists[key][0]) for key in of_objects):
+        return [whole]
+    if members and all(isinstance(member, dict) for member in members):
+        return [{key: cells.get(row) for key, cells in whole.items()} for row in whole[named[0]]] if named else members
+    if named and len(lists) == len(whole) and not of_objects and len({len(member) for member in members}) == 1:
+        return [dict(zip(whole, row, strict=True)) for row in zip(*members, strict=True)]
+    if len(inner := named or of_objects) != 1 or inner[0] not in lists:
+        return [whole]
+    beside = {key: value for key, value in whole.items() if key != inner[0]}  # these hold for every record
+    return [beside | item if isinstance(item, dict) else beside | {inner[0]: item} for item in whole[inner[0]]]
 
 
 def _not_json(cause: str) -> Unreadable:
@@ -71,7 +64,8 @@ class _Values:
     """Holds little more of the file than the value last taken."""
 
     def __init__(self, file: TextFile) -> None:
-        self.file, self._text, self._start, self._at = file, "", 0, 0
+        self.file, self._chunks = file, file.chunks()
+        self._text, self._start, self._at = "", 0, 0
         self.line = 1  # where the value last taken begins
 
     def peek(self) -> str:
@@ -124,8 +118,9 @@ class _Values:
     def _read_more(self) -> bool:
         held, limit = len(self._text) - self._start, text_file.MAX_RECORD_CHARS
         if held > limit:
-            raise self.file.too_long(self.line)
-        more = self.file.read(min(max(3 * held, text_file.CHUNK_CHARS), limit + 1 - held))  # few tries at a long value
+            raise text_file.too_long(f"{self.file.name}, line {self.line}")
+        wanted = min(3 * held, limit - held)  # so that a long value takes few tries
+        more = "".join(islice(self._chunks, wanted // text_file.CHUNK_CHARS + 1))
         self._text, self._at, self._start = self._text[self._start :] + more, self._at - self._start, 0
         if held:
             text_file.check_values(self._text, f"{self.file.name}, line {self.line}")

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from nanochat.data.readers import text_file
-from nanochat.data.readers.columns import Columns, decoded
+from nanochat.data.readers.columns import Columns
 from nanochat.data.readers.text_file import open_bytes
 from nanochat.errors import UserError
 
@@ -34,6 +34,18 @@ def read_table(path: Path, name: str, column: Columns, arrow: bool = False) -> I
                 raise text_file.too_long(f"{name}, {place}")
         number += len(group)
         yield group
+
+
+def decoded(value: Any) -> Any:
+    """With text in place of all bytes that are UTF-8. Some writers do not mark their strings as such."""
+    if isinstance(value, dict):
+        return {key: decoded(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return [decoded(member) for member in value]
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeDecodeError:
+        return value
 
 
 def count_rows(path: Path, name: str) -> int:

@@ -1,16 +1,16 @@
 """A file's characters, whatever its compression, encoding and line ends."""
 
+import codecs
 import io
+import json
 import logging
 import re
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
-from itertools import islice
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import pyarrow as pa
 
@@ -21,16 +21,13 @@ MAX_RECORD_VALUES = 2**23  # each takes some 60 bytes once it is parsed
 CHUNK_CHARS = 2**18
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}  # the last is pzstd's
-# Given more to choose from, chardet takes short Western text for Cyrillic or Greek.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
 _QUOTED = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
-_SAMPLE_BYTES, _SAMPLE_WITHIN_BYTES = 2**12, 2**30
 
 log = logging.getLogger(__name__)
 
 
 class Notes:
-    """What the reading assumed or passed over, once for each kind."""
+    """What the reading passed over, once for each kind."""
 
     def __init__(self) -> None:
         self._first: dict[str, str] = {}
@@ -69,93 +66,71 @@ def check_values(text: str, where: str, marks: str = ",[{") -> None:
 
 
 @contextmanager
-def open_bytes(path: Path, name: str) -> Iterator[io.BufferedReader]:
+def open_bytes(source: Path | bytes, name: str) -> Iterator[io.BufferedReader]:
     """Decompressed if its first bytes call for that: browsers unpack a download and keep its name."""
     try:
-        with path.open("rb") as file:
+        with io.BufferedReader(io.BytesIO(source) if isinstance(source, bytes) else io.FileIO(source)) as file:
             codec = next((codec for magic, codec in _CODECS.items() if file.peek(4).startswith(magic)), None)
             yield io.BufferedReader(pa.CompressedInputStream(file, codec)) if codec else file
     except (OSError, pa.ArrowException) as error:
-        raise UserError(f"{name} {_cannot_be_read(name, error)}") from error
-
-
-def _cannot_be_read(name: str, error: Exception) -> str:
-    if "too much memory" in str(error):  # Arrow cannot raise zstd's limit on the window
-        return f"was packed with a long window. Unpack it first: zstd -d --long=31 {shlex.quote(name)}"
-    return f"cannot be read ({error}). Replace or remove it."
-
-
-@contextmanager
-def open_text(source: Path | bytes, name: str, notes: Notes, encoding: str | None = None) -> Iterator["TextFile"]:
-    """The one place where bytes become text."""
-    opened: Callable[[], AbstractContextManager[IO[bytes]]]
-    opened = partial(io.BytesIO, source) if isinstance(source, bytes) else partial(open_bytes, source, name)
-    if not encoding:
-        import chardet
-
-        with opened() as file:
-            sample = _sample(file)
-        encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"] or "utf-8"
-        if encoding == "cp1252":
-            shown = re.findall(r".{0,12}[^\0-\x7f].{0,24}", sample.decode(encoding, "replace"))[:1]
-            what = "Not UTF-8, so read as Windows-1252; if that garbles it, give --encoding or save it as UTF-8"
-            notes.add(what, f"{name} {shown}")
-    with opened() as file:
-        yield TextFile(io.TextIOWrapper(file, encoding, "surrogateescape"), name, notes)
+        if "too much memory" in str(error):  # Arrow cannot raise zstd's limit on the window
+            command = f"zstd -d --long=31 {shlex.quote(name)}"
+            raise UserError(f"{name} was packed with a long window. Unpack it first: {command}") from error
+        raise UserError(f"{name} cannot be read ({error}). Replace or remove it.") from error
 
 
 def read_text(source: Path | bytes, name: str) -> str:
-    """For a small file."""
-    with open_text(source, name, notes := Notes()) as file:
-        notes.warn()
-        return "".join(file.chunks()).removeprefix("\ufeff")
+    """For a small file that has no --encoding."""
+    return "".join(TextFile(source, name, remedy="save the file as UTF-8").chunks())
 
 
-def _sample(file: IO[bytes]) -> bytes:
-    """From where the file stops being plain ASCII, which tells no encodings apart."""
-    blocks = islice(iter(partial(file.read, _SAMPLE_BYTES), b""), _SAMPLE_WITHIN_BYTES // _SAMPLE_BYTES)
-    return next((block + file.read(_SAMPLE_BYTES) for block in blocks if not block.isascii() or b"\0" in block), b"")
-
-
+@dataclass(frozen=True)
 class TextFile:
-    """Counts lines, so that a refusal can name one."""
+    """The one place where bytes become text. Each reading starts from the top."""
 
-    def __init__(self, file: io.TextIOWrapper, name: str, notes: Notes) -> None:
-        self._file, self.name, self.notes = file, name, notes
-        self.line = 1  # of the next character
+    source: Path | bytes
+    name: str
+    encoding: str | None = None  # if it is not Unicode; this is never guessed
+    remedy: str = "save the file as UTF-8, or give --encoding (Windows in Western languages writes cp1252)"
 
     def error(self, line: int, message: str) -> UserError:
         return UserError(f"{self.name}, line {line}: {message}")
 
-    def too_long(self, line: int) -> UserError:
-        return too_long(f"{self.name}, line {line}")
-
-    def read(self, size: int) -> str:
-        return self._read(size, one_line=False)
-
     def chunks(self) -> Iterator[str]:
-        return iter(lambda: self.read(CHUNK_CHARS), "")
+        return self._pieces(lambda file: file.read(CHUNK_CHARS))
 
-    def lines(self, marks: str = ",[{") -> Iterator[str]:
-        while line := self._read(MAX_RECORD_CHARS + 1, one_line=True):
+    def lines(self) -> Iterator[str]:
+        for number, line in enumerate(self._pieces(lambda file: file.readline(MAX_RECORD_CHARS + 1)), 1):
             if len(line) > MAX_RECORD_CHARS:
-                raise self.too_long(self.line - line.endswith("\n"))
+                raise too_long(f"{self.name}, line {number}")
             if len(line) > MAX_RECORD_VALUES:
-                check_values(line, f"{self.name}, line {self.line - 1}", marks)
+                check_values(line, f"{self.name}, line {number}", ",;\t|")
             yield line
 
-    def _read(self, size: int, one_line: bool) -> str:
-        try:
-            text = self._file.readline(size) if one_line else self._file.read(size)
-            text.isascii() or text.encode()  # raises at a byte that was escaped, so that its line is known
-        except UnicodeError as error:
-            line = self.line + (text.count("\n", 0, error.start) if isinstance(error, UnicodeEncodeError) else 0)
-            remedy = "Mend it, save the file as UTF-8, or give --encoding"
-            raise self.error(line, f"it is not valid {self._file.encoding}. {remedy}.") from error
-        except (OSError, pa.ArrowException) as error:
-            raise self.error(self.line, f"here or later, it {_cannot_be_read(self.name, error)}") from error
-        if (position := text.find("\0")) >= 0:
-            line = self.line + text.count("\n", 0, position)
-            raise self.error(line, "there is a NUL byte, so this is not text. Remove the file, or give --encoding.")
-        self.line += text.count("\n")
-        return text
+    def _pieces(self, read: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
+        line = 1
+        with open_bytes(self.source, self.name) as raw:
+            encoding = json.detect_encoding(raw.peek(4))  # UTF-8, UTF-16 or UTF-32
+            if self.encoding and encoding == "utf-8" and not self._is_utf8():
+                encoding = self.encoding
+            file = io.TextIOWrapper(raw, encoding, "surrogateescape")
+            try:
+                while text := read(file):
+                    text.isascii() or text.encode()  # raises at a byte that was escaped, so that its line is known
+                    if (position := text.find("\0")) >= 0:
+                        line += text.count("\n", 0, position)
+                        raise self.error(line, f"there is a NUL byte. Remove it, or {self.remedy}.")
+                    line += text.count("\n")
+                    yield text
+            except UnicodeError as error:
+                line += text.count("\n", 0, error.start) if isinstance(error, UnicodeEncodeError) else 0
+                raise self.error(line, f"it is not valid {encoding}. Mend that line, or {self.remedy}.") from error
+
+    def _is_utf8(self) -> bool:
+        """And more than ASCII. One --encoding serves all of a run's files, and must not garble these."""
+        with open_bytes(self.source, self.name) as raw:
+            chunks = codecs.iterdecode(iter(lambda: raw.read(CHUNK_CHARS), b""), "utf-8")
+            try:
+                return sum(not chunk.isascii() for chunk in chunks) > 0
+            except UnicodeDecodeError:
+                return False
