@@ -2,27 +2,61 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from nanochat.config import home
+from nanochat.store.history import History
+from nanochat.store.imports import reached
+from nanochat.store.source import essence_sha256, own_source
 from nanochat.store.storage import LocalStore, Store, Worth, retry
 
 MANIFEST = "manifest.json"
 PATIENCE_S = 60
 ALWAYS_SHARED_BYTES = 2**21  # a tokenizer
+_CODE_DIGITS = 8  # end an entry's name
+# What these contribute to an entry is in its name by value, as a setting or a file's hash.
+_NOT_MAKERS = (
+    "nanochat/__init__.py",
+    "nanochat/config.py",
+    "nanochat/errors.py",
+    "nanochat/plan.py",
+    "nanochat/store/",
+)
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
+def entry_name(kind: str, inputs: str, maker: str) -> str:
+    """After the fingerprint of its inputs, and the code of the module that makes it."""
+    return f"{kind}/{inputs[:-_CODE_DIGITS]}{_code_of(maker)}"
+
+
+@cache
+def _code_of(module: str) -> str:
+    """With all that it imports, so that a new file counts too."""
+    files = {name: data for name, data in own_source().items() if not name.startswith(_NOT_MAKERS)}
+    return essence_sha256(reached([f"{module.replace('.', '/')}.py"], files, files.get, generous=True))[:_CODE_DIGITS]
+
+
+def recorded_data(history: History) -> Mapping[str, Any]:
+    """What a run's newest weights were trained on. One that has not saved starts afresh."""
+    saved = [each for each in history.attempts if each.last("checkpoint") or each.last("resume")]
+    return (saved[-1].last("data") if saved else None) or {}
+
+
 class Cache:
     """Entries are folders, whole once they hold a manifest."""
 
-    def __init__(self, store: Store | None = None, attempt: str = "") -> None:
-        """An attempt's processes give the same `attempt`, and so trust each other's checks, but no earlier one."""
-        self.attempt = attempt
+    def __init__(self, store: Store | None = None, attempt: str = "", recorded: Mapping[str, Any] = {}) -> None:
+        """An attempt's processes give the same `attempt`, and so trust each other's checks, but no earlier one.
+
+        `recorded` is what a stored run says of its data, if that very data is wanted.
+        """
+        self.attempt, self._recorded = attempt, {value for key, value in recorded.items() if key.endswith("sha256")}
         self.local, self.shared = LocalStore(home()), store if store and store.remote else None
         self.store = store or self.local
         self._used: dict[str, float] = {}  # with the seconds that making each took here
@@ -32,11 +66,34 @@ class Cache:
         shared = self.shared
         return {*self.local.folders(folder), *(retry(lambda: shared.folders(folder), PATIENCE_S) if shared else ())}
 
+    def versions(self, entry: str) -> list[str]:
+        """It, and where a run's recorded data is wanted, the entries that other code made of the same inputs."""
+        kind = entry.partition("/")[0]
+        others = {f"{kind}/{name}" for name in self.names(kind)} - {entry} if self._recorded else ()
+        return [entry, *sorted(other for other in others if other.startswith(entry[:-_CODE_DIGITS]))]
+
+    def get_recorded(self, candidates: list[str], read: Callable[[Path], T], sha256: Callable[[T], str]) -> T | None:
+        for entry, value in self._whole(candidates, read) if self._recorded else ():
+            if sha256(value) in self._recorded:
+                self._used.setdefault(entry, 0.0)
+                return value
+        return None
+
     def get(self, candidates: list[str], read: Callable[[Path], T], new: str, write: Callable[[Path], None]) -> T:
-        """Read the first candidate that verifies, local ones first; failing that, write the entry `new`."""
+        """Read the first candidate that verifies; failing that, write the entry `new`."""
+        for entry, value in self._whole(candidates, read):
+            self._used.setdefault(entry, 0.0)
+            return value
+        began = time.monotonic()
+        write(self.local.root / new)
+        self._used[new] = time.monotonic() - began
+        return read(self.local.root / new)
+
+    def _whole(self, candidates: list[str], read: Callable[[Path], T]) -> Iterator[tuple[str, T]]:
+        """Those that verify, local ones first. The others are deleted."""
         for store in filter(None, (self.local, self.shared)):
             for entry in candidates:
-                if store is not self.local:
+                if store is not self.local and not (self.local.root / entry / MANIFEST).exists():
                     retry(lambda: self._download(store, entry), PATIENCE_S)  # noqa: B023
                 if (self.local.root / entry / MANIFEST).exists():
                     try:
@@ -46,13 +103,9 @@ class Cache:
                         if store is not self.local:
                             self._damaged_in_shared.add(entry)
                     else:
-                        self._used.setdefault(entry, 0.0)
-                        return value
+                        yield entry, value
+                        continue
                 self.local.delete(entry)
-        began = time.monotonic()
-        write(self.local.root / new)
-        self._used[new] = time.monotonic() - began
-        return read(self.local.root / new)
 
     def share(self, worth: Worth = lambda size, seconds: True) -> None:
         """Give the shared store the entries in use that it lacks."""

@@ -19,7 +19,7 @@ import numpy as np
 
 from nanochat.config import home, user_path
 from nanochat.data import chat_sets, rows
-from nanochat.data.cache import Cache
+from nanochat.data.cache import Cache, entry_name
 from nanochat.data.chat_sources import MIXTURE, ChatSource, OwnSource
 from nanochat.data.holdout import (
     BY_CONTENT,
@@ -103,7 +103,9 @@ def prepare_chat(
             def read(folder: Path) -> tuple[rows.Rows, dict[str, Any]]:
                 return rows.open_rows(folder, None, cache.attempt), json.loads((folder / TALLY).read_bytes())
 
-            return cache.get([f"{entry}/{name}"], read, f"{entry}/{name}", write)
+            versions = [f"{each}/{name}" for each in cache.versions(entry)]
+            recorded = cache.get_recorded(versions, read, lambda found: found[0].sha256)
+            return recorded or cache.get([f"{entry}/{name}"], read, f"{entry}/{name}", write)
 
         (train, counts), (validation, _) = split("train", source.settings.seed), split("validation", 0)
         name, keys = f"{rows_identity(source, train.sha256)}-{rule}", train.path.with_name(KEYS)
@@ -254,6 +256,5 @@ def _entry(source: ChatSource, tokenizer: Tokenizer, context: int, split: list[o
     if settings.chat_sets and source.location == MIXTURE:
         copies = sorted((path.name, path.stat().st_size) for path in user_path(settings.chat_sets).rglob("*.parquet"))
     shaped_by = rows.FORMAT, source.identity, settings.encoding or copies, tokenizer.sha256, context, settings.seed
-    if not isinstance(source, OwnSource):
-        return f"chat-rows/{fingerprint(*shaped_by)}"
-    return f"chat-rows/{fingerprint(*shaped_by, settings.skip_bad_rows, *split)}"
+    own = [settings.skip_bad_rows, *split] if isinstance(source, OwnSource) else []
+    return entry_name("chat-rows", fingerprint(*shaped_by, *own), __name__)

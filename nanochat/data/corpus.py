@@ -22,7 +22,7 @@ import numpy as np
 
 from nanochat.config import home
 from nanochat.data import holdout
-from nanochat.data.cache import MANIFEST, Cache
+from nanochat.data.cache import MANIFEST, Cache, entry_name
 from nanochat.data.documents import Documents, Text
 from nanochat.data.holdout import BY_CONTENT, HELD_OUT_ONE_IN, HELD_OUT_SHARES, among, key_of
 from nanochat.data.progress import Progress
@@ -89,12 +89,18 @@ class Corpus:
         self.size = min(self.size, self.most_chars or self.size)
         rule = [] if self.by_position else [BY_CONTENT, self.held and self.held.identity]
         self.identity = fingerprint(self.content, self.most_chars, self.holds_out, *rule)
-        self.folder = home() / "corpora" / self.identity
+
+    @property
+    def folder(self) -> Path:
+        return home() / self._entry
+
+    @property
+    def _entry(self) -> str:
+        return entry_name("corpora", self.identity, "nanochat.data.sources")  # which gives it `read`
 
     def fetch(self, progress: Progress) -> None:
         if not self.summary:
-            entry = f"corpora/{self.identity}"
-            self.summary = Cache().get([entry], _verified, entry, lambda _: self._write(progress))
+            self.summary = Cache().get([self._entry], _verified, self._entry, lambda _: self._write(progress))
             report_reading(self.name, self.summary)
 
     def _write(self, progress: Progress) -> None:

@@ -7,6 +7,8 @@ from contextlib import closing, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cache as once
 from functools import partial
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ import numpy as np
 
 from nanochat.config import Experiment, home
 from nanochat.data import corpus, packing, rows
-from nanochat.data.cache import MANIFEST, Cache
+from nanochat.data.cache import MANIFEST, Cache, entry_name
 from nanochat.data.corpus import CorpusSplit, Split
 from nanochat.data.holdout import BY_CONTENT, Trained
 from nanochat.data.progress import Progress, no_progress
@@ -244,7 +246,8 @@ def _tokenizer(cache: Cache, source: Source, vocab_size: int, progress: Progress
             raise ValueError("its checksum is wrong")
         return tokenizer
 
-    return cache.get([entry], read, entry, write)
+    recorded = cache.get_recorded(cache.versions(entry), read, attrgetter("sha256"))
+    return recorded or cache.get([entry], read, entry, write)
 
 
 def _survey(cache: Cache, split: CorpusSplit, tokenizer: Tokenizer, progress: Progress) -> dict[str, Any]:
@@ -269,7 +272,7 @@ def _survey(cache: Cache, split: CorpusSplit, tokenizer: Tokenizer, progress: Pr
             raise ValueError("its checksum is wrong")
         return dict(manifest["survey"])
 
-    return cache.get([entry], read, entry, write)
+    return cache.get(cache.versions(entry), read, entry, write)
 
 
 def _rows(
@@ -294,22 +297,24 @@ def _rows(
                 packed = packing.shuffled(packing.pack_keep(groups, length), length)
             rows.write_rows(folder, packed, count, tokenizer.vocab_size, split.documents(), what, progress)
 
-    candidates = _long_enough(family, cache.names(family), count)
-    return cache.get(candidates, lambda at: rows.open_rows(at, count, cache.attempt), f"{family}/{count}", write)
+    read = partial(rows.open_rows, count=count, attempt=cache.attempt)
+    versions = [_long_enough(each, cache.names(each), count) for each in cache.versions(family)]
+    recorded = cache.get_recorded(list(chain(*versions)), read, attrgetter("sha256"))
+    return recorded or cache.get(versions[0], read, f"{family}/{count}", write)
 
 
 def _tokenizer_entry(split: Split, vocab_size: int) -> str:
     recipe = (bpe.FORMAT, bpe.SPLIT_PATTERN, bpe.SPECIAL_TOKENS, bpe.TRAINING_CHARS, bpe.TRAINING_CHARS_PER_DOCUMENT)
-    return f"tokenizers/{fingerprint(split.identity, vocab_size, recipe)}"
+    return entry_name("tokenizers", fingerprint(split.identity, vocab_size, recipe), __name__)
 
 
 def _survey_entry(split: Split, tokenizer_sha256: str) -> str:
-    return f"surveys/{fingerprint(split.identity, tokenizer_sha256)}"
+    return entry_name("surveys", fingerprint(split.identity, tokenizer_sha256), __name__)
 
 
 def _rows_family(split: Split, tokenizer_sha256: str, context: int, how: str) -> str:
     recipe = (rows.FORMAT, how, packing.BUFFER_DOCUMENTS, GROUP_DOCUMENTS)
-    return f"rows/{fingerprint(split.identity, tokenizer_sha256, context, recipe)}"
+    return entry_name("rows", fingerprint(split.identity, tokenizer_sha256, context, recipe), __name__)
 
 
 def _long_enough(family: str, names: Iterable[str], count: int) -> list[str]:

@@ -146,7 +146,8 @@ def _validation_rows(request: Scoring, loaded: LoadedModel, execution: Execution
         rule = split_rule(loaded.meta.get("experiment", {}), loaded.meta.get("data", {}))
         split = (source.by_position() if rule == BY_POSITION else source).validation
         seen = source.must_avoid(seen)
-    rows = prepare_validation(split, loaded.tokenizer, context, count, terminal.progress, Cache(store), seen)
+    cache = Cache(store, recorded={} if named or request.eval_tokens else loaded.meta.get("data", {}))
+    rows = prepare_validation(split, loaded.tokenizer, context, count, terminal.progress, cache, seen)
     trained_on = loaded.meta.get("data", {}).get("val_rows_sha256")
     if not (named or request.eval_tokens) and trained_on not in (None, rows.sha256):
         flag = "--val-data" if text.val_data else "--data"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from nanochat.config import Execution
-from nanochat.data.cache import Cache
+from nanochat.data.cache import Cache, recorded_data
 from nanochat.device.context import RankContext
 from nanochat.device.ranks import Ranks, joined
 from nanochat.errors import Interrupted, RunFailed, StoreUnavailable, UserError, is_out_of_memory
@@ -61,7 +61,8 @@ def _work(job: Job, context: RankContext, store: Store, leader: Leader | None, t
 
     # The data, with the kernel trials and compilation going on meanwhile.
     context.record("phase", name="data")
-    cache = Cache(store, ranks.from_leader(uuid.uuid4().hex))
+    recorded = context.ask_leader(lambda attempt: recorded_data(attempt.history()))
+    cache = Cache(store, ranks.from_leader(uuid.uuid4().hex), recorded)
     with ranks.together(patient=True), stop.interruptible():
         job = job.with_data(cache, terminal.progress)
         if leader:
