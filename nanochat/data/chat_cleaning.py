@@ -4,11 +4,12 @@ import math
 import re
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from nanochat.data.chat_columns import ChatColumns
 from nanochat.data.chat_forms import ChatRecord
 from nanochat.data.chat_values import has_value
+from nanochat.data.copies import key_of
 from nanochat.data.markers import without_markers
 from nanochat.data.marks import left_out_by, rejection
 from nanochat.data.readers.columns import REJECTING, SPLIT, listed, plain
@@ -32,14 +33,19 @@ _BOOKKEEPING = re.compile(
 _WORD = re.compile(r"[\u2e80-\U0010ffff]|[^\s\u2e80-\U0010ffff]+")  # East Asian scripts have no spaces
 
 
-def conversation_in(record: Any, columns: ChatColumns, where: str, note: Callable[[str, str], None]) -> list[Message]:
+class Conversation(NamedTuple):
+    messages: list[Message]
+    keys: tuple[int, int, int] = (0, 0, 0)  # of its first prompt, its first two, and all but its replies
+
+
+def conversation_in(record: Any, columns: ChatColumns, where: str, note: Callable[[str, str], None]) -> Conversation:
     """A reply that is empty, and each in a record that is rejected, gets a weight of 0.
 
     Raises ValueError for a row that can be skipped, and UserError where only the user can say what a column means.
     """
     parsed = ChatRecord(record, columns)
     if columns.literal:
-        return checked(parsed.turns)
+        return Conversation(checked(parsed.turns), _keys(parsed.turns))
     turns = [_without_markers(turn) for turn in parsed.turns]
     why = _rejection(parsed, where)
     for index, turn in enumerate(turns):
@@ -54,7 +60,16 @@ def conversation_in(record: Any, columns: ChatColumns, where: str, note: Callabl
         note(why, where)
     else:
         _refuse_unused(parsed, where)
-    return messages
+    return Conversation(messages, _keys(turns))
+
+
+def _keys(turns: list[Message]) -> tuple[int, int, int]:
+    """Before `checked` joins the system text to the first prompt."""
+    said = [(turn["role"], "".join(part["text"] for part in _parts(turn) or ())) for turn in turns]
+    prompts = [text for role, text in said if role == "user"]
+    whole = [text for role, text in said if role != "assistant"]
+    first, two, every = (key_of("\0".join(each)) for each in (prompts[:1], prompts[:2], whole))
+    return first, two, every
 
 
 def _parts(turn: Message) -> list[dict[str, Any]] | None:

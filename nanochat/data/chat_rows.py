@@ -20,7 +20,9 @@ import numpy as np
 from nanochat.config import home, user_path
 from nanochat.data import chat_sets, rows
 from nanochat.data.cache import Cache, entry_name
+from nanochat.data.chat_cleaning import Conversation
 from nanochat.data.chat_sources import MIXTURE, ChatSource, OwnSource
+from nanochat.data.copies import among
 from nanochat.data.holdout import (
     BY_CONTENT,
     BY_POSITION,
@@ -30,8 +32,6 @@ from nanochat.data.holdout import (
     TRAIN,
     VALIDATION,
     Trained,
-    among,
-    key_of,
     sides,
 )
 from nanochat.data.loader import NOT_A_TARGET
@@ -42,10 +42,11 @@ from nanochat.data.readers.tables import GROUP_DOCUMENTS
 from nanochat.data.readers.text_file import Notes
 from nanochat.errors import UserError
 from nanochat.store.storage import LocalStore, fingerprint, json_bytes
-from nanochat.text.conversation import Message, render
+from nanochat.text.conversation import render
 from nanochat.text.tokenizer import Tokenizer
 
 MOST_HELD_OUT = 2000
+MOST_SEQUELS = 5  # an opening that more conversations share, and then differ, is a greeting
 TALLY, KEYS = "tally.json", "keys.bin"
 _NOTES = {
     "cut": "were cut to fit a row",
@@ -54,7 +55,7 @@ _NOTES = {
     "malformed": "were skipped: their rows cannot be used",
 }
 
-Marked = tuple[list[Message] | None, int]  # with the side that its author gave it
+Marked = tuple[Conversation | None, int]  # with the side that its author gave it
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ def prepare_chat(
             def write(folder: Path) -> None:
                 numbers = splits()[name]
                 LocalStore(folder).write(TALLY, json_bytes({**spool.tally, "notes": notes.messages()}))
-                LocalStore(folder).write(KEYS, np.asarray(spool.keys)[numbers].astype("<u8").tobytes())
+                LocalStore(folder).write(KEYS, spool.keys[numbers].astype("<u8").tobytes())
                 spool.pack(numbers, seed, folder)
 
             def read(folder: Path) -> tuple[rows.Rows, dict[str, Any]]:
@@ -146,8 +147,11 @@ class _Spool:
     def __init__(self, file: IO[bytes], tokenizer: Tokenizer, row_length: int, progress: Progress) -> None:
         self._file, self._tokenizer, self._row_length, self._progress = file, tokenizer, row_length, progress
         self._starts, self._lengths, self.tally = array("Q"), array("I"), Counter[str]()
-        self.keys = array("Q")  # of each one's first prompt
-        self.said = array("B")  # its side in `Marked`
+        self._keys, self.said = array("Q"), array("B")  # as in `Marked`
+
+    @property
+    def keys(self) -> np.ndarray:
+        return np.asarray(self._keys).reshape(-1, 3)
 
     def add(self, conversations: Iterator[Marked], name: str, size: int) -> "array[int]":
         """The numbers of those that can be trained on. `size` is about how many bytes they are read from."""
@@ -155,7 +159,7 @@ class _Spool:
         groups = iter(lambda: list(islice(conversations, GROUP_DOCUMENTS)), [])
         with closing(on_all_cores(self._tokenize, self._tokenizer, groups)) as tokenized:
             for tokens, lengths, tally, marks in tokenized:
-                self.keys.extend(key for key, _ in marks)
+                self._keys.extend(key for keys, _ in marks for key in keys)
                 self.said.extend(side for _, side in marks)
                 self._starts.extend((self._file.tell() + tokens.itemsize * (np.cumsum(lengths) - lengths)).tolist())
                 self._lengths.extend(lengths.tolist())
@@ -186,10 +190,11 @@ class _Spool:
 
     def _tokenize(
         self, tokenizer: Tokenizer, group: list[Marked]
-    ) -> tuple[np.ndarray, np.ndarray, Counter[str], list[tuple[int, int]]]:
+    ) -> tuple[np.ndarray, np.ndarray, Counter[str], list[tuple[tuple[int, ...], int]]]:
         ids, trained, lengths, tally = array("I"), bytearray(), [], Counter(read=len(group))
         marks = []
-        for messages, side in group:
+        for found, side in group:
+            messages, keys = found or Conversation([])
             own, is_target = render(tokenizer, messages, self._row_length) if messages else ([], [])
             if not any(kept := is_target[: self._row_length]):
                 tally["long prompt" if any(is_target) else "no reply" if messages else "malformed"] += 1
@@ -198,7 +203,7 @@ class _Spool:
             ids.fromlist(own[: self._row_length])
             trained.extend(kept)
             lengths.append(len(kept))
-            marks.append((key_of(messages[0]["content"] if messages else ""), side))
+            marks.append((keys, side))
         tokens = np.frombuffer(ids, np.uint32)
         tokens = np.where(np.frombuffer(trained, bool), tokens, tokens | NOT_A_TARGET)
         return tokens, np.array(lengths, int), tally, marks
@@ -213,13 +218,17 @@ def _splits(source: ChatSource, spool: _Spool, notes: Notes, rule: str, seen: np
             held_out = min(max(len(train) // HELD_OUT_ONE_IN, 1), MOST_HELD_OUT)
             train, validation = train[held_out:], train[:held_out]
         elif len(train) > 1:
-            train, validation = _by_content(source.location, np.asarray(spool.keys), np.asarray(spool.said), seen)
+            train, validation = _by_content(source.location, spool.keys, np.asarray(spool.said), seen)
     else:
         sets = [(name, split, 0) for name, split in chat_sets.MIXTURE_VALIDATION] + list(chat_sets.MIXTURE)
         found = [chat_sets.set_files(name, split, source.settings.chat_sets) for name, split, _ in sets]  # all, first
         for (name, _, times), files in zip(sets, found, strict=True):
             conversations = islice(chat_sets.set_conversations(name, files), None if times else MOST_HELD_OUT)
-            numbers = spool.add(((each, TRAIN) for each in conversations), name[0], sum(file.size for file in files))
+            numbers = spool.add(
+                ((Conversation(each) if each else None, TRAIN) for each in conversations),
+                name[0],
+                sum(file.size for file in files),
+            )
             (train if times else validation).extend(numbers * max(times, 1))
     if not (train and validation):
         skipped = "".join(f"; {tally[name]} {note}" for name, note in _NOTES.items() if tally[name] and name != "cut")
@@ -233,6 +242,7 @@ def _splits(source: ChatSource, spool: _Spool, notes: Notes, rule: str, seen: np
 
 def _by_content(name: str, keys: np.ndarray, said: np.ndarray, seen: np.ndarray) -> tuple["array[int]", "array[int]"]:
     """The numbers to train and to validate on. Conversations that open with one prompt fall on one side."""
+    keys = _deciding(keys)
     given = sides(name, keys, np.ones(len(keys), int), said, most=MOST_HELD_OUT)
     held = given == VALIDATION
     train, validation = (given == TRAIN) & ~np.isin(keys, keys[held]), held & ~among(keys, seen)
@@ -248,7 +258,18 @@ def _by_content(name: str, keys: np.ndarray, said: np.ndarray, seen: np.ndarray)
         )
     if marked := int((given == TEST).sum()):
         log.info("%s conversations are left out, since their split marks them as test data.", f"{marked:,}")
+    if copies := int((given == TRAIN).sum() - train.sum()):
+        log.info("%s conversations are left out, since one for validation has the same prompt.", f"{copies:,}")
     return array("I", np.flatnonzero(train).tolist()), array("I", np.flatnonzero(validation).tolist())
+
+
+def _deciding(keys: np.ndarray) -> np.ndarray:
+    """Of each conversation's keys, the first that is no greeting."""
+    deciding, distinct = keys[:, 2], np.unique(keys, axis=0)
+    for depth in (1, 0):
+        openings, sequels = np.unique(distinct[:, depth], return_counts=True)
+        deciding = np.where(among(keys[:, depth], openings[sequels > MOST_SEQUELS]), deciding, keys[:, depth])
+    return deciding
 
 
 def _entry(source: ChatSource, tokenizer: Tokenizer, context: int, split: list[object]) -> str:

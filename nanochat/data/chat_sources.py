@@ -8,7 +8,7 @@ from itertools import islice
 
 from nanochat.config import Finetuning, user_path
 from nanochat.data import chat_sets, streamed
-from nanochat.data.chat_cleaning import conversation_in
+from nanochat.data.chat_cleaning import Conversation, conversation_in
 from nanochat.data.chat_columns import ChatColumns
 from nanochat.data.files import File, OpenBucket, list_files, local_file, unchanged
 from nanochat.data.holdout import VALIDATION
@@ -62,9 +62,9 @@ class OwnSource(ChatSource):
         return self.literal()
 
     def conversations(self, notes: Notes) -> Conversations:
-        return ((where, messages) for where, messages, _ in self.with_sides(notes))
+        return ((where, each.messages if each else None) for where, each, _ in self.with_sides(notes))
 
-    def with_sides(self, notes: Notes) -> Iterator[tuple[str, list[Message] | None, int]]:
+    def with_sides(self, notes: Notes) -> Iterator[tuple[str, Conversation | None, int]]:
         """Once all have been read, raises if some cannot be used and are not to be skipped."""
         bad, count, usable = defaultdict[tuple[str, str], list[str]](list), 0, False
         unseen = dict(self.columns.required)
@@ -76,16 +76,16 @@ class OwnSource(ChatSource):
                 for key in record if unseen and isinstance(record, dict) else ():
                     unseen.pop(plain(key), None)
                 try:
-                    messages, usable = conversation_in(record, self.columns, where, notes.add), True
+                    found, usable = conversation_in(record, self.columns, where, notes.add), True
                 except ValueError as error:
-                    messages, count = None, count + 1
+                    found, count = None, count + 1
                     if count <= MOST_LISTED:
                         bad[name, str(error)].append(place)
                 if count > MOST_LISTED and not (usable or self.settings.skip_bad_rows):
                     raise UserError(f"None of the first {MOST_LISTED} rows can be used.\n{_listing(bad, 3)}")
-                if any(turn["content"] == "" for turn in (messages or [])[::2]):
+                if found and any(turn["content"] == "" for turn in found.messages[::2]):
                     notes.add("A user's turn is empty, and is used as it is", where)
-                yield where, messages, VALIDATION if name in self.validation else side_of(record)
+                yield where, found, VALIDATION if name in self.validation else side_of(record)
             if place is None:
                 notes.add("No conversations", name)
 

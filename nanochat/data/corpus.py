@@ -9,11 +9,11 @@ import shutil
 import zlib
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import compress, groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Protocol
@@ -23,8 +23,9 @@ import numpy as np
 from nanochat.config import home
 from nanochat.data import holdout
 from nanochat.data.cache import MANIFEST, Cache, entry_name
+from nanochat.data.copies import Known, RunningKey, key_of, sparse_keys
 from nanochat.data.documents import Documents, Text
-from nanochat.data.holdout import BY_CONTENT, HELD_OUT_ONE_IN, HELD_OUT_SHARES, among, key_of
+from nanochat.data.holdout import BY_CONTENT, HELD_OUT_ONE_IN, HELD_OUT_SHARES
 from nanochat.data.progress import Progress
 from nanochat.data.readers.tables import GROUP_DOCUMENTS
 from nanochat.data.readers.text_file import Notes
@@ -71,6 +72,7 @@ class _Found:
 
     def __init__(self) -> None:
         self.hashes, self.sizes, self.said = array("I"), array("Q"), array("B")
+        self.keys = array("Q")  # of the whole document
 
 
 @dataclass
@@ -114,7 +116,9 @@ class Corpus:
         if not self.by_position and (self.holds_out or self.held):
             summary = self._drop_copies(self._by_content(summary, found, progress))
         elif self.holds_out and not HELD_OUT_SHARES[0] <= summary[f"{VALIDATION}_chars"] / total <= HELD_OUT_SHARES[1]:
-            summary = self._deal(partial(_but_the_end, chars=total, divided=(keys := list[int]())), _Found(), progress)
+            summary = self._deal(
+                partial(_but_the_end, chars=total, divided=(keys := list[tuple[int, int]]())), _Found(), progress
+            )
             summary["divided"] = keys
         hashes = {path.name: file_sha256(path) for path in self.folder.iterdir()}
         LocalStore(self.folder).write(MANIFEST, json_bytes({"format": FORMAT, "summary": summary, "sha256": hashes}))
@@ -127,40 +131,47 @@ class Corpus:
 
     def _by_content(self, dealt: dict[str, Any], found: _Found, progress: Progress) -> dict[str, Any]:
         hashes, sizes, said = map(np.asarray, (found.hashes, found.sizes, found.said))
+        _, first, copies = np.unique(np.asarray(found.keys), return_index=True, return_inverse=True)
+        np.minimum.at(least := hashes[first], copies, hashes)
+        at_first_sight, hashes = (hashes % HELD_OUT_ONE_IN == 0) * self.holds_out, least[copies]  # retyped ones agree
         sides = holdout.sides(self.name, hashes, sizes, said, self.holds_out)
         single = np.zeros(len(sides), bool)  # one document that is all but the whole text, and its copies
         if self.holds_out and holdout.VALIDATION not in said[sides != holdout.TRAIN]:
             used = sizes * (sides != holdout.TEST)
             if used[sides == holdout.VALIDATION].sum() < HELD_OUT_SHARES[0] * used.sum():
                 single = (hashes == hashes[used.argmax()]) & (sides != holdout.TEST)
-        if not single.any() and np.array_equal(sides, (hashes % HELD_OUT_ONE_IN == 0) * self.holds_out):
+        if not single.any() and np.array_equal(sides, at_first_sight):
             return dealt
 
         def assign(texts: Passages) -> Passages:
             for number, own in groupby(texts, itemgetter(0)):
                 if single[number]:
-                    yield from _but_the_end(own, shortest, divided)
+                    if found.keys[number] not in done:  # another wrapping of it would end at another word
+                        yield from _but_the_end(own, shortest, divided)
+                    done.add(found.keys[number])
                 elif sides[number] != holdout.TEST:
                     yield from ((int(sides[number]), text) for _, text in own)
 
-        shortest, divided = int(sizes[single].min(initial=sizes.max())), list[int]()
+        shortest, divided, done = int(sizes[single].min(initial=sizes.max())), list[tuple[int, int]](), set[int]()
         left_out = int((sides == holdout.TEST).sum())
         return self._deal(assign, _Found(), progress) | {"divided": divided, "marked": left_out}
 
     def _drop_copies(self, summary: dict[str, Any]) -> dict[str, Any]:
         """Take from the training piles whatever the validation text has too."""
         own = (_texts_in(pile) for pile in self.folder.glob(f"{VALIDATION}-*"))
-        held, copies = keys_in(self.held.groups() if self.held else own), 0
+        held, copies, gained = Known.held_out(passages_in(self.held.groups() if self.held else own)), 0, 0
         for pile in self.folder.glob(f"{TRAIN}-*"):
-            if (is_copy := among(map(key_of, texts := _texts_in(pile)), held)).any():
-                pile.write_bytes(b"".join(text.encode() + _END for text in compress(texts, ~is_copy)))
-            for text in compress(texts, is_copy):
-                copies += 1
-                summary[f"{TRAIN}_bytes"] -= len(text.encode())
-                summary[f"{TRAIN}_chars"] -= len(text)
+            remains = list(held.remains(texts := _texts_in(pile)))
+            if (kept := list(chain.from_iterable(remains))) != texts:
+                size = pile.stat().st_size - len(texts)
+                size -= pile.write_bytes(b"".join(text.encode() + _END for text in kept)) - len(kept)
+                summary[f"{TRAIN}_bytes"] -= size
+                summary[f"{TRAIN}_chars"] -= sum(map(len, texts)) - sum(map(len, kept))
+                copies += sum(pieces != [text] for pieces, text in zip(remains, texts, strict=True))
+                gained += len(kept) - len(texts)
         if not summary[f"{TRAIN}_bytes"]:
             raise all_held_out(self.name)
-        return summary | {"copies": copies}
+        return summary | {"copies": copies, "passages_gained": gained}
 
     def _deal(self, assign: Callable[[Passages], Passages], found: _Found, progress: Progress) -> dict[str, Any]:
         """Spread the passages over the piles like cards, so that each pile samples the whole text."""
@@ -196,7 +207,7 @@ class Corpus:
         chars = 0
         with closing(self.read(notes, self.by_position)) as documents:
             for said, document in documents:
-                passage = None
+                passage, key = None, RunningKey()
                 for index, passage in enumerate(passages(document)):
                     if self.most_chars and chars >= self.most_chars:
                         notes.add("Reading stopped at --num-data-shards", f"{chars:,} characters into {self.name}")
@@ -206,8 +217,10 @@ class Corpus:
                         found.hashes.append(zlib.crc32(passage.encode()))
                         found.sizes.append(0)
                         found.said.append(said)
+                        found.keys.append(0)
                     chars += len(passage)
                     found.sizes[-1] += len(passage)
+                    found.keys[-1] = key.after(passage)
                     yield len(found.sizes) - 1, passage
                 tally["empty_documents"] += passage is None
 
@@ -231,8 +244,8 @@ class CorpusSplit:
         self.corpus.fetch(progress)
 
     def documents(self) -> int:
-        copies = self.corpus.summary.get("copies", 0) if self.name == TRAIN else 0
-        return int(self.corpus.summary[f"{self.name}_passages"] - copies)
+        change = self.corpus.summary.get("passages_gained", 0) if self.name == TRAIN else 0
+        return int(self.corpus.summary[f"{self.name}_passages"] + change)
 
     def groups(self, epoch: int = 0) -> Iterator[list[str]]:
         """In another order each epoch, and in the same whatever the run's seed."""
@@ -252,9 +265,10 @@ def report_reading(name: str, summary: dict[str, Any]) -> None:
         log.warning(
             "Skipped as null or empty: %s of the %s documents in %s.", f"{empty:,}", f"{documents + empty:,}", name
         )
-    for key, why in (("marked", "their split marks them as held out"), ("copies", "the validation text has them too")):
-        if summary.get(key):
-            log.info("%s documents of %s are left out, since %s.", f"{summary[key]:,}", name, why)
+    if marked := summary.get("marked"):
+        log.info("%s documents of %s are left out, since their split marks them as held out.", f"{marked:,}", name)
+    if copies := summary.get("copies"):
+        log.info("%s documents of %s lose the text that the validation text has too.", f"{copies:,}", name)
     if (mean := (summary["train_bytes"] + summary["validation_bytes"]) / documents) < SHORT_DOCUMENT_BYTES:
         log.warning("The documents in %s have %.0f bytes each. If the column is wrong, give --text-column.", name, mean)
 
@@ -263,23 +277,30 @@ def _texts_in(pile: Path) -> list[str]:
     return [text.decode() for text in pile.read_bytes().split(_END)[:-1]]
 
 
-def keys_in(groups: Iterator[list[str]]) -> np.ndarray:
-    """Of every passage, sorted."""
-    keys = (key_of(passage) for group in groups for text in group for passage in passages(text))
-    return np.unique(np.fromiter(keys, np.uint64))
+def passages_in(groups: Iterable[list[str]]) -> Iterator[str]:
+    """A shard's documents are not yet cut, and must be known by the same keys as a file's."""
+    return (passage for group in groups for text in group for passage in passages(text))
 
 
-def without(known: np.ndarray, texts: list[str]) -> list[str]:
-    """Those that have no passage among these keys."""
-    keys = [(number, key_of(passage)) for number, text in enumerate(texts) for passage in passages(text)]
-    copies = {number for number, _ in compress(keys, among(map(itemgetter(1), keys), known))}
-    return [text for number, text in enumerate(texts) if number not in copies]
+def without(known: Known, texts: list[str]) -> list[str]:
+    """What remains of documents of any length. One that loses nothing stays as it is."""
+    cut = [list(passages(text)) for text in texts]
+    remains, kept = known.remains(chain.from_iterable(cut)), []
+    for text, own in zip(texts, cut, strict=True):
+        pieces = [piece for _ in own for piece in next(remains)]
+        kept += [text] if pieces == own else pieces
+    return kept
+
+
+def divided_in(split: Split) -> np.ndarray:
+    """For each passage whose end is held out, its key and that of its end."""
+    divided = split.corpus.summary.get("divided", []) if isinstance(split, CorpusSplit) else []
+    return np.array(divided, np.uint64).reshape(-1, 2)
 
 
 def trained_keys(split: Split) -> np.ndarray:
     """A passage of which only the start is trained on counts too."""
-    divided = split.corpus.summary.get("divided", []) if isinstance(split, CorpusSplit) else []
-    return np.concatenate([keys_in(split.groups()), np.array(divided, np.uint64)])
+    return np.concatenate([sparse_keys(passages_in(split.groups())), divided_in(split)[:, 0]])
 
 
 def all_held_out(name: str) -> UserError:
@@ -310,14 +331,14 @@ def _break_before(text: str, end: int, within: int) -> int:
     return end
 
 
-def _but_the_end(texts: Passages, chars: int, divided: list[int]) -> Passages:
-    """Hold out the last twentieth of so many characters. `divided` gains the key of a passage that is cut."""
+def _but_the_end(texts: Passages, chars: int, divided: list[tuple[int, int]]) -> Passages:
+    """Hold out the last twentieth of so many characters. `divided` gains the keys of a cut passage and its end."""
     left = chars - chars // HELD_OUT_ONE_IN
     for _, text in texts:
         cut = left
         if 0 < left < len(text):
             cut = _break_before(text, left, left // 100)
-            divided.append(key_of(text))
+            divided.append((key_of(text), key_of(text[cut:])))
         yield from (each for each in ((holdout.TRAIN, text[:cut]), (holdout.VALIDATION, text[cut:])) if each[1])
         left = max(left - len(text), 0)
 

@@ -1,9 +1,8 @@
 """What is held out is never trained on: the rule that gives each document or conversation its side."""
 
-import hashlib
 import math
-import string
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,12 +29,6 @@ def split_rule(experiment: Mapping[str, Any], data: Mapping[str, Any]) -> str:
     if "split" in data or "rows_sha256" not in data:
         return str(data.get("split", BY_CONTENT))
     return PUBLISHED if is_published(experiment["data"], experiment.get("val_data")) else BY_POSITION
-
-
-def key_of(text: str) -> int:
-    """The same for copies that differ only in the spacing and case of ASCII."""
-    bare = text.encode(errors="replace").translate(None, string.whitespace.encode()).lower()
-    return int.from_bytes(hashlib.sha256(bare).digest()[:8])
 
 
 def sides(
@@ -69,12 +62,6 @@ def _first_hashes(hashes: np.ndarray, sizes: np.ndarray, least: float, most: flo
     return hashes[taken]
 
 
-def among(keys: Iterable[int], known: np.ndarray) -> np.ndarray:
-    """Which of the keys are in `known`, which is sorted."""
-    wanted = np.fromiter(keys, np.uint64)
-    return np.asarray(np.searchsorted(known, wanted, "right") > np.searchsorted(known, wanted))
-
-
 class Trained:
     """The keys of the text that runs have trained on. They outlast those runs, for the sake of their descendants."""
 
@@ -82,11 +69,27 @@ class Trained:
         self._store = store
 
     def has(self, name: str) -> bool:
-        return bool(retry(lambda: self._store.sizes(f"trained/{name}"), PATIENCE_S))
+        return "keys.bin" in self._files(name)
 
-    def keep(self, name: str, keys: np.ndarray) -> None:
+    def may_have_seen(self, name: str, validation: str) -> bool:
+        """Whether that text is known, and was not kept clear of this one when it was split."""
+        files = self._files(name)
+        return "keys.bin" in files and f"without-{validation}" not in files
+
+    def keep(self, name: str, keys: np.ndarray, without: str | None = None) -> None:
         data = np.unique(keys).astype("<u8").tobytes()
+        if without:
+            retry(lambda: self._store.write(f"trained/{name}/without-{without}", b""), PATIENCE_S)
         retry(lambda: self._store.write(f"trained/{name}/keys.bin", data), PATIENCE_S)
+
+    def copy(self, name: str, other: "Trained") -> None:
+        """From another store."""
+        for file in sorted(other._files(name), key=lambda file: file == "keys.bin"):
+            data = retry(partial(other._store.read, key := f"trained/{name}/{file}"), PATIENCE_S)
+            retry(partial(self._store.write, key, data), PATIENCE_S)
+
+    def _files(self, name: str) -> dict[str, int]:
+        return retry(lambda: self._store.sizes(f"trained/{name}"), PATIENCE_S)
 
     def keys(self, names: Iterable[str]) -> np.ndarray:
         def read() -> bytes:

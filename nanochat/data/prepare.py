@@ -5,8 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cache as once
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
@@ -17,6 +16,7 @@ import numpy as np
 from nanochat.config import Experiment, home
 from nanochat.data import corpus, packing, rows
 from nanochat.data.cache import MANIFEST, Cache, entry_name
+from nanochat.data.copies import Known, among
 from nanochat.data.corpus import CorpusSplit, Split
 from nanochat.data.holdout import BY_CONTENT, Trained
 from nanochat.data.progress import Progress, no_progress
@@ -106,9 +106,10 @@ def prepare(
         tokenizer, survey = tokenizer or _tokenizer(cache, source, experiment.vocab_size, progress), {}
         if isinstance(source.train, CorpusSplit):
             survey = _survey(cache, source.train, tokenizer, progress)
-            corpus.report_reading(source.data, survey)  # also where the text itself was not read
             _check_size(survey["train_tokens"], context, plan)
             keep_trained(source, Trained(cache.store), progress)  # now, since the files may change before a branch
+            if not source.train.corpus.summary:  # the text itself was not read
+                corpus.report_reading(source.data, survey)
         count, seen = experiment.eval_tokens // context, source.must_avoid(seen)
         validation = _validation(source.validation, tokenizer, context, count, progress, cache, seen)
         train = _rows(cache, source.train, tokenizer, context, plan.tokens // context, how, progress)
@@ -143,7 +144,8 @@ def _check_size(tokens: int, context: int, plan: Plan) -> None:
 def keep_trained(source: Source, trained: Trained, progress: Progress) -> None:
     if not trained.has(source.trained):
         source.train.fetch(progress)
-        trained.keep(source.trained, corpus.trained_keys(source.train))
+        cleared_of = source.validation.identity if source.rule == BY_CONTENT else None
+        trained.keep(source.trained, corpus.trained_keys(source.train), cleared_of)
 
 
 def prepare_validation(
@@ -157,16 +159,16 @@ def _validation(
     split: Split, tokenizer: Encoder, context: int, count: int, progress: Progress, cache: Cache, seen: Sequence[str]
 ) -> Rows:
     how, trained = _held_out(split), Trained(cache.store)
-    if known := [name for name in seen if trained.has(name)]:
+    if known := [name for name in seen if trained.may_have_seen(name, split.identity)]:
         split = _Unseen(split, trained, known)
     return _rows(cache, split, tokenizer, context, count, how, progress, "pack validation")
 
 
 class _Unseen:
-    """Validation text, less what the run's ancestors have trained on."""
+    """Validation text, less what a model or its ancestors have trained on."""
 
     def __init__(self, split: Split, trained: Trained, names: list[str]) -> None:
-        self._split, self._keys = split, once(partial(trained.keys, names))
+        self._split, self._trained, self._names = split, trained, names
         self.identity = fingerprint(split.identity, names)
         self.by_position, self.missing_bytes, self.documents = split.by_position, split.missing_bytes, split.documents
 
@@ -174,11 +176,17 @@ class _Unseen:
         self._split.fetch(progress)
         if not any(any(group) for group in self.groups()):
             raise UserError(
-                "An ancestor of this run has trained on all of its validation text. Give other text as --val-data."
+                "This model or an ancestor has trained on all of the validation text. Give other text as --val-data."
             )
 
+    @cached_property
+    def _known(self) -> Known:
+        """The end of a single document may be too short to tell by, so it goes by the passage that it was cut from."""
+        keys, (whole, end) = self._trained.keys(self._names), corpus.divided_in(self._split).T
+        return Known.trained_on(np.union1d(keys, end[among(whole, keys)]))
+
     def groups(self, epoch: int = 0) -> Iterator[list[str]]:
-        return (corpus.without(self._keys(), group) for group in self._split.groups(epoch))
+        return (corpus.without(self._known, group) for group in self._split.groups(epoch))
 
 
 def _held_out(split: Split) -> str:

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 
-import numpy as np
-
 from nanochat.config import home
-from nanochat.data.corpus import Split, all_held_out, keys_in, without
+from nanochat.data.copies import Known
+from nanochat.data.corpus import Split, all_held_out, passages_in, without
 from nanochat.data.files import File, fetched
 from nanochat.data.holdout import TRAIN
 from nanochat.data.marks import side_of
@@ -45,8 +44,8 @@ class Shards:
         return fingerprint([file.identity() for file in self.files], *filter(None, [self.column.given]))
 
     @cached_property
-    def _held_keys(self) -> np.ndarray:
-        return keys_in(self.held.groups() if self.held else iter([]))
+    def _held_out(self) -> Known:
+        return Known.held_out(passages_in(self.held.groups() if self.held else []))
 
     def by_position(self) -> "Shards":
         return replace(self, held=None) if self.held else self
@@ -79,7 +78,7 @@ class Shards:
                 if self.held:
                     present = [each for each in present if side_of(each[1]) == TRAIN]
                 texts = [text for _, text in self.column.texts(iter(present), file.name)]
-                yield without(self._held_keys, texts) if self.held else texts
+                yield without(self._held_out, texts) if self.held else texts
 
 
 @dataclass(frozen=True)

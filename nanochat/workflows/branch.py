@@ -162,7 +162,7 @@ def take_over_keys(origin: Origin, execution: Execution) -> Trained:
     ours, theirs = Trained(writable_store(execution)), Trained(origin.checkpoint.store)
     for name in origin.trained:
         if not ours.has(name) and theirs.has(name):
-            ours.keep(name, theirs.keys([name]))
+            ours.copy(name, theirs)
     return ours
 
 

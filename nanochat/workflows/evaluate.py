@@ -1,12 +1,14 @@
 """What `eval` does: load and check all that it needs, then measure into the run's journal."""
 
+import logging
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 from nanochat.config import Execution, Experiment, Scoring, comma_list, read_fields
 from nanochat.data.cache import Cache
-from nanochat.data.holdout import BY_POSITION, split_rule
-from nanochat.data.prepare import prepare_validation
+from nanochat.data.holdout import BY_POSITION, PUBLISHED, Trained, split_rule
+from nanochat.data.prepare import keep_trained, one_process_at_a_time, prepare_validation
 from nanochat.data.readers import Reading
 from nanochat.data.readers.columns import TextColumn
 from nanochat.data.rows import Rows
@@ -32,6 +34,8 @@ from nanochat.workflows.stores import bucket_opener
 from nanochat.workflows.watchdog import Watchdog
 
 CPU_BATCH_TOKENS = 4096
+
+log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -135,7 +139,10 @@ def _validation_rows(request: Scoring, loaded: LoadedModel, execution: Execution
     if named:
         text = replace(text, data=request.data or trained.data, val_data=request.val_data)
     parent = loaded.meta["record"].get("parent") if "record" in loaded.meta else None
-    seen = parent.get("trained", []) if parent and not request.val_data else []
+    seen = parent.get("trained", []) if parent else []
+    rule = split_rule(loaded.meta.get("experiment", {}), loaded.meta.get("data", {}))
+    if named and "record" in loaded.meta and "rows_sha256" in loaded.meta["data"] and not loaded.meta.get("chat"):
+        seen = [*seen, _own_text(loaded, trained, rule, execution, terminal)]
     if text.val_data:
         split = find_validation(
             text.val_data, Reading(TextColumn(text.text_column), text.encoding), bucket_opener(execution)
@@ -143,9 +150,8 @@ def _validation_rows(request: Scoring, loaded: LoadedModel, execution: Execution
     else:
         tokens = Plan(**loaded.meta["plan"]).tokens if loaded.meta else 0
         source = find_source(text, tokens, bucket_opener(execution))
-        rule = split_rule(loaded.meta.get("experiment", {}), loaded.meta.get("data", {}))
-        split = (source.by_position() if rule == BY_POSITION else source).validation
-        seen = source.must_avoid(seen)
+        source = source.by_position() if rule == BY_POSITION else source
+        split, seen = source.validation, source.must_avoid(seen)
     cache = Cache(store, recorded={} if named or request.eval_tokens else loaded.meta.get("data", {}))
     rows = prepare_validation(split, loaded.tokenizer, context, count, terminal.progress, cache, seen)
     trained_on = loaded.meta.get("data", {}).get("val_rows_sha256")
@@ -156,3 +162,16 @@ def _validation_rows(request: Scoring, loaded: LoadedModel, execution: Execution
             f"compare. Restore it, or name it with {flag} to score it anyway."
         )
     return rows
+
+
+def _own_text(loaded: LoadedModel, trained: Experiment, rule: str, execution: Execution, terminal: Terminal) -> str:
+    """The name of its training text's keys. Those of shards are taken only now, if the shards are still in place."""
+    name, keys = f"{loaded.meta['record'].get('source', '')}-{rule}", Trained(loaded.run.store)
+    if rule != PUBLISHED and not keys.has(name):
+        with suppress(UserError), one_process_at_a_time():
+            source = find_source(trained, Plan(**loaded.meta["plan"]).tokens, bucket_opener(execution))
+            if (source := source.by_position() if rule == BY_POSITION else source).trained == name:
+                keep_trained(source, keys, terminal.progress)
+        if not keys.has(name):
+            log.warning("%s has changed or gone, so val_bpb may include text that was trained on.", trained.data)
+    return name

@@ -4,6 +4,7 @@ import random
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,7 @@ BYTES = Tokenizer([bytes([byte]) for byte in range(256)])
 
 def texts(name, count):
     """Each has a name of its own, which starts it."""
-    return [f"<{name}{number}> {text}" for number, text in enumerate(documents(count, len(name)))]
+    return [f"<{name}{number}> {text}" for number, text in enumerate(documents(count, name))]
 
 
 def names(text):
@@ -85,6 +86,29 @@ def test_conversations_that_open_with_one_prompt_fall_on_one_side(replies):
     assert later & (train | validation) == validation
 
 
+def test_a_system_text_does_not_decide_a_conversations_side():
+    rows = [row | {"system": system} for system in ("", "Be brief.", "Be kind.") for row in chats(texts("a", 200))]
+    train, validation = chat_sides(write(Path("a.jsonl"), jsonl(rows)))
+    assert validation and not train & validation
+
+
+@pytest.mark.parametrize("opening", [exchange("Hi", "Hello!"), exchange("Hello, I need help with my order.", "Yes?")])
+def test_after_a_greeting_the_next_prompt_decides(opening):
+    rows = [
+        opening + exchange(text, "yes") + more for text in texts("a", 300) for more in ([], exchange("Why?", "So."))
+    ]
+    train, validation = chat_sides(write(Path("a.jsonl"), jsonl(rows)))
+    assert 5 < len(validation) < 30 and len(train | validation) == 300 and not train & validation
+    write(Path("set/train.jsonl"), jsonl(rows)), write(Path("set/val.jsonl"), jsonl(rows[:20]))
+    assert [len(side) for side in chat_sides("set")] == [290, 10]
+
+
+def test_one_prompt_about_many_system_texts_goes_by_those():
+    rows = [{"system": text, "prompt": "Sum it up.", "completion": "yes"} for text in texts("a", 200)]
+    train, validation = chat_sides(write(Path("a.jsonl"), jsonl(rows * 2)))
+    assert validation and len(train | validation) == 200 and not train & validation
+
+
 def test_conversations_that_all_open_alike_are_refused():
     with pytest.raises(UserError, match="different prompts"):
         chat_sides(write(Path("a.jsonl"), jsonl([exchange("Hello", reply) for reply in "abc"])))
@@ -107,6 +131,37 @@ def test_a_long_document_falls_on_one_side_and_a_single_one_gives_up_its_end(mon
         write(Path("one", copy), "\n".join(texts("a", 400)))
     train, validation = sides("one")
     assert validation == {f"a{number}" for number in range(len(train), 400)} and 10 < len(validation) < 30
+
+
+def test_a_files_tail_as_val_data_is_cut_out_of_the_training_text():
+    lines = texts("a", 400)
+    tail = write(Path("tail.txt"), "\n".join(lines[-40:]))
+    train, validation = sides(write(Path("book.txt"), "\n".join(lines)), val_data=str(tail))
+    assert len(validation) == 40 and len(train) > 350 and not train & validation
+
+
+@pytest.mark.parametrize("lines", [1, 8, 100])
+def test_a_file_that_joins_the_others_leaks_none_of_them(lines):
+    every = [f"{text} And so it ends." for text in texts("a", 20 * lines)]
+    parts = ["\n".join(every[start : start + lines]) for start in range(0, 20 * lines, lines)]
+    for name, text in [*enumerate(parts), ("all", "\n".join(parts))]:
+        write(Path(f"set/{name}.txt"), text)
+    train, validation = sides("set")
+    assert validation and not train & validation and len(train | validation) == 20 * lines
+
+
+def test_a_book_that_was_wrapped_again_gives_up_its_end_in_both_copies(monkeypatch):
+    monkeypatch.setattr(corpus, "PASSAGE_CHARS", 3000)
+    for width in (60, 72):
+        write(Path(f"set/{width}.txt"), textwrap.fill(" ".join(texts("a", 400)), width))
+    train, validation = sides("set")
+    assert 10 < len(validation) < 30 and len(train) > 360 and not train & validation
+
+
+def test_a_header_that_many_documents_share_is_no_copy():
+    header = " ".join(documents(9, 9))
+    train, validation = sides(write(Path("a.jsonl"), saved("jsonl", [f"{header} {text}" for text in texts("a", 300)])))
+    assert len(train | validation) == 300 and not train & validation
 
 
 def test_rows_of_val_data_are_not_trained_on_wherever_they_come_again():
@@ -197,6 +252,25 @@ def test_no_ancestor_has_trained_on_a_runs_validation_text(cli, seen, home):
     assert score["val_rows_sha256"] == last["data"]["val_rows_sha256"]
     refusal = cli.train(run_name="none", data="more/c.jsonl", val_data="more/a.jsonl", **{"from": "child"})
     assert refusal.refused("ancestor", "--val-data")
+
+
+def test_neither_a_branch_nor_eval_scores_a_part_of_what_was_trained_on(cli):
+    for name in "abc":
+        write(Path(f"set/{name}.txt"), "\n".join(texts(name, 20 if name == "c" else 200)))
+    write(Path("set/val.txt"), "\n".join(texts("v", 20)))
+    trained = cli.train(data="set", num_iterations=1).json
+    score = ("eval", "--json", "--model", "tiny", "--what", "bpb", "--tracking", 0, "--dtype", "float32")
+    for name in ("set/a.txt", "set/c.txt"):
+        assert cli.train(run_name="child", data=name, **{"from": "tiny"}).refused("trained on all")
+        assert cli(*score, "--data", name).refused("trained on all")
+    assert cli(*score, "--val-data", "set/b.txt").refused("trained on all")
+    assert cli(*score, "--data", "set").json["val_rows_sha256"] == trained["data"]["val_rows_sha256"]
+
+
+def test_eval_knows_the_shards_that_a_run_trained_on(cli):
+    cli.train(num_iterations=1)
+    part = write(Path("part.jsonl"), saved("jsonl", documents(200, 0)))
+    assert cli("eval", "--model", "tiny", "--what", "bpb", "--tracking", 0, "--data", part).refused("trained on all")
 
 
 def test_a_second_fine_tuning_validates_on_no_prompt_that_the_first_trained_on(cli, seen):
