@@ -14,10 +14,9 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from nanochat.config import Finetuning, usable_cores
-from nanochat.data.cache import Cache
+from nanochat.data.cache import Cache, no_progress
 from nanochat.data.chat_rows import prepare_chat
 from nanochat.data.chat_sources import find_conversations
-from nanochat.data.progress import no_progress
 from nanochat.text.tokenizer import Tokenizer
 
 

@@ -26,8 +26,13 @@ _NOT_MAKERS = (
     "nanochat/store/",
 )
 
+Progress = Callable[[str, float, float], None]  # how long work reports: what, done, total
 T = TypeVar("T")
 log = logging.getLogger(__name__)
+
+
+def no_progress(what: str, done: float, total: float) -> None:
+    """For callers that show none."""
 
 
 def entry_name(kind: str, inputs: str, maker: str) -> str:

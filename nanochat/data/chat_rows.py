@@ -19,7 +19,7 @@ import numpy as np
 
 from nanochat.config import home, user_path
 from nanochat.data import chat_sets, rows
-from nanochat.data.cache import Cache, entry_name
+from nanochat.data.cache import Cache, Progress, entry_name
 from nanochat.data.chat_cleaning import Conversation
 from nanochat.data.chat_sources import MIXTURE, ChatSource, OwnSource
 from nanochat.data.copies import among
@@ -34,12 +34,11 @@ from nanochat.data.holdout import (
     Trained,
     sides,
 )
-from nanochat.data.loader import NOT_A_TARGET
 from nanochat.data.packing import BUFFER_DOCUMENTS, Document, Row, on_all_cores
 from nanochat.data.prepare import Data, one_process_at_a_time
-from nanochat.data.progress import Progress
 from nanochat.data.readers.tables import GROUP_DOCUMENTS
 from nanochat.data.readers.text_file import Notes
+from nanochat.data.rows import NOT_A_TARGET
 from nanochat.errors import UserError
 from nanochat.store.storage import LocalStore, fingerprint, json_bytes
 from nanochat.text.conversation import render

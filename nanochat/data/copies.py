@@ -8,6 +8,7 @@ import hashlib
 import string
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -67,12 +68,11 @@ class _Batch:
     """Some texts, hashed together, since one at a time would take many times as long."""
 
     def __init__(self, texts: list[str], spacing: int) -> None:
-        self.texts, bare = texts, [_bare(text) for text in texts]
+        self.texts, self.bare = texts, (bare := [_bare(text) for text in texts])
         self.sizes = np.array([len(each) for each in bare])
         self.wholes = np.fromiter(map(_key, bare), np.uint64)
         self.windows = self._windows(b"".join(bare), spacing)
         self.window_counts = np.bincount(self.windows.owners, minlength=len(texts))
-        self.lines = self._lines()
 
     def _windows(self, data: bytes, spacing: int) -> _Marks:
         words = np.ndarray(len(data), "<u8", data + bytes(8), strides=1)  # the eight bytes at each place
@@ -84,16 +84,16 @@ class _Batch:
         starts -= (ends - self.sizes)[owners]
         return _Marks((content ^ content >> np.uint64(32)) @ _FACTORS, owners, starts, starts + WINDOW)
 
-    def _lines(self) -> _Marks:
+    def lines(self, wanted: set[int] | None = None) -> _Marks:
+        """`wanted` has `hash` of the bare lines that matter, which spares most of the work."""
         keys, places = [], []
         for owner, text in enumerate(self.texts):
-            if "\n" in text:
-                start = 0
-                for line in text.encode(errors="replace").translate(None, b" \t\r\v\f").lower().split(b"\n"):
+            lines = text.encode(errors="replace").translate(None, b" \t\r\v\f").lower().split(b"\n")
+            if len(lines) > 1 and (wanted is None or not wanted.isdisjoint(map(hash, lines))):
+                for line, end in zip(lines, accumulate(map(len, lines)), strict=True):
                     if len(line) in LINE_BYTES:
                         keys.append(_key(line))
-                        places.append((owner, start, start + len(line)))
-                    start += len(line)
+                        places.append((owner, end - len(line), end))
         return _Marks(np.array(keys, np.uint64), *np.array(places, int).reshape(-1, 3).T)
 
 
@@ -126,22 +126,25 @@ class Known:
     lines: np.ndarray
     windows: np.ndarray
     in_a_row: np.ndarray  # for each window, how many make a copy: fewer where they are all that its text has
+    short: set[int] | None = None  # as `_Batch.lines` wants them
 
     @classmethod
     def held_out(cls, texts: Iterable[str]) -> "Known":
         seen, lines, windows, in_a_row = set[int](), [], [], [np.empty(0, np.uint8)]
+        short = set[int]()
         for batch in _batches(texts, DENSE):
             is_new = np.zeros(len(batch.texts), bool)  # a text's own copies do not make it boilerplate
             for number, key in enumerate(batch.wholes.tolist()):
                 is_new[number] = key not in seen
                 seen.add(key)
             kept = is_new[owners := batch.windows.owners]
-            lines.append(batch.lines.keys)
+            lines.append(batch.lines().keys)
+            short.update(hash(bare) for bare in batch.bare if len(bare) in LINE_BYTES)
             windows.append(batch.windows.keys[kept])
             in_a_row.append(np.minimum(batch.window_counts, IN_A_ROW[DENSE]).astype(np.uint8)[owners[kept]])
         keys, first, counts = np.unique(_joined(windows), return_index=True, return_counts=True)
         wholes, rare = np.sort(np.fromiter(seen, np.uint64)), counts < COMMON
-        return cls(DENSE, wholes, np.unique(_joined(lines)), keys[rare], np.concatenate(in_a_row)[first[rare]])
+        return cls(DENSE, wholes, np.unique(_joined(lines)), keys[rare], np.concatenate(in_a_row)[first[rare]], short)
 
     @classmethod
     def trained_on(cls, keys: np.ndarray) -> "Known":
@@ -162,7 +165,7 @@ class Known:
         return [piece for pieces in self.remains(texts) for piece in pieces]
 
     def _copied(self, batch: _Batch) -> Iterator[tuple[int, int, int]]:
-        lines, (keys, owners, starts, ends) = batch.lines, batch.windows
+        lines, (keys, owners, starts, ends) = batch.lines(self.short), batch.windows
         for at in np.flatnonzero(among(lines.keys, self.wholes)):
             yield lines.owners[at], lines.starts[at], lines.ends[at]
         found = np.flatnonzero(among(keys, self.windows))

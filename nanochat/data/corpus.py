@@ -22,11 +22,10 @@ import numpy as np
 
 from nanochat.config import home
 from nanochat.data import holdout
-from nanochat.data.cache import MANIFEST, Cache, entry_name
+from nanochat.data.cache import MANIFEST, Cache, Progress, entry_name
 from nanochat.data.copies import Known, RunningKey, key_of, sparse_keys
 from nanochat.data.documents import Documents, Text
 from nanochat.data.holdout import BY_CONTENT, HELD_OUT_ONE_IN, HELD_OUT_SHARES
-from nanochat.data.progress import Progress
 from nanochat.data.readers.tables import GROUP_DOCUMENTS
 from nanochat.data.readers.text_file import Notes
 from nanochat.errors import UserError, require_format

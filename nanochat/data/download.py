@@ -7,10 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
-from huggingface_hub.utils import disable_progress_bars
-
-from nanochat.data.progress import Progress
+from nanochat.data.cache import Progress
 from nanochat.errors import HubUnavailable, RunFailed, first_line
 from nanochat.store import pulse
 from nanochat.store.storage import file_sha256, retry
@@ -21,13 +18,13 @@ HUB_PATIENCE_S = 330  # the hub counts requests over five minutes
 
 def download_all(repo: str, paths: Sequence[Path], progress: Progress) -> None:
     """Fetch each missing file from the data set, by its name. A file gets that name only once it verifies."""
+    from huggingface_hub.utils import disable_progress_bars  # slow to import, and most runs download nothing
+
     disable_progress_bars()
-    hub, pool = HfApi(os.environ.get("HF_ENDPOINT")), ThreadPoolExecutor(WORKERS)
+    pool = ThreadPoolExecutor(WORKERS)
     try:
         downloads = [
-            pool.submit(retry, partial(_download, hub, repo, path), HUB_PATIENCE_S)
-            for path in paths
-            if not path.exists()
+            pool.submit(retry, partial(_download, repo, path), HUB_PATIENCE_S) for path in paths if not path.exists()
         ]
         for done, download in enumerate(as_completed(downloads), 1):
             download.result()
@@ -46,8 +43,10 @@ def raise_if_busy(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
-def _download(hub: HfApi, repo: str, path: Path) -> None:
-    folder = path.with_suffix(".partial")
+def _download(repo: str, path: Path) -> None:
+    from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
+
+    hub, folder = HfApi(os.environ.get("HF_ENDPOINT")), path.with_suffix(".partial")
     shutil.rmtree(folder, ignore_errors=True)  # what a killed process has left
     try:
         file = Path(hub.hf_hub_download(repo, path.name, repo_type="dataset", local_dir=folder))

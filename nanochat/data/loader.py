@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nanochat.data.rows import NOT_A_TARGET
 from nanochat.device.ranks import Ranks
 from nanochat.model import sampled_softmax
 from nanochat.model.loss import IGNORE
-
-NOT_A_TARGET = 2**31  # added to a token that is read, but not predicted
 
 Samples = list[Tensor] | None  # for each row, the token ids that sampled softmax scores
 

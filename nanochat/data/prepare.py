@@ -15,11 +15,10 @@ import numpy as np
 
 from nanochat.config import Experiment, home
 from nanochat.data import corpus, packing, rows
-from nanochat.data.cache import MANIFEST, Cache, entry_name
+from nanochat.data.cache import MANIFEST, Cache, Progress, entry_name, no_progress
 from nanochat.data.copies import Known, among
 from nanochat.data.corpus import CorpusSplit, Split
 from nanochat.data.holdout import BY_CONTENT, Trained
-from nanochat.data.progress import Progress, no_progress
 from nanochat.data.readers.tables import GROUP_DOCUMENTS
 from nanochat.data.rows import Rows
 from nanochat.data.sources import Source, is_local

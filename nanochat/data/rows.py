@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from nanochat.data.cache import MANIFEST
+from nanochat.data.cache import MANIFEST, Progress
 from nanochat.data.packing import Row, Seen
-from nanochat.data.progress import Progress
 from nanochat.errors import require_format
 from nanochat.store.storage import atomic_path, file_sha256, json_bytes
 
 FORMAT = 1
 TOKENS, COUNTS = "tokens.bin", "counts.bin"
+NOT_A_TARGET = 2**31  # added to a token that is read, but not predicted
 _VERIFIED = ".verified"  # hidden, so that it is never shared
 _STRETCHES = 256
 _COUNT_TYPE = np.dtype([("documents", "<u4"), ("repeated", "<u4"), ("tokens", "<u8")])

@@ -7,12 +7,13 @@ from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 
 from nanochat.config import home
+from nanochat.data.cache import Progress
 from nanochat.data.copies import Known
 from nanochat.data.corpus import Split, all_held_out, passages_in, without
+from nanochat.data.download import download_all
 from nanochat.data.files import File, fetched
 from nanochat.data.holdout import TRAIN
 from nanochat.data.marks import side_of
-from nanochat.data.progress import Progress
 from nanochat.data.readers.columns import TextColumn
 from nanochat.data.readers.tables import count_rows, read_table
 from nanochat.errors import UserError
@@ -90,8 +91,6 @@ class NamedShards(Shards):
         return fingerprint(self.repo, self.indices)
 
     def _download(self, progress: Progress) -> None:
-        from nanochat.data.download import download_all
-
         download_all(self.repo, [file.path for file in self.files], progress)
 
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import torch
 
+from nanochat.data.cache import Progress
 from nanochat.data.loader import host_rows, inputs_and_targets
-from nanochat.data.progress import Progress
 from nanochat.evals.hugging_face import HuggingFaceModel
 from nanochat.model.gpt import GPT
 from nanochat.model.loss import IGNORE

@@ -37,7 +37,7 @@ _ONLY_WATCH = {
         "nanochat/train": "footprint meter saved_work",
         "nanochat/evals": "hugging_face samples",
         "nanochat/evals/core": "bundle evaluate tasks",
-        "nanochat/data": "download progress",
+        "nanochat/data": "download",
         "nanochat/model": "diagnostics generate probe",
         "nanochat/store": "attempt clock history provenance pulse records redaction run shapes spare stop storage",
         "costs": "ledger",

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nanochat.config import NEVER
+from nanochat.data.cache import Progress
 from nanochat.data.prepare import Data
-from nanochat.data.progress import Progress
 from nanochat.device.context import RankContext
 from nanochat.errors import Diverged
 from nanochat.evals.bpb import bits_per_byte, interim_rows, row_scores

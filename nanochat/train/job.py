@@ -6,11 +6,10 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Protocol
 
 from nanochat.config import NEVER, Execution, Experiment, first_step
-from nanochat.data.cache import Cache
+from nanochat.data.cache import Cache, Progress
 from nanochat.data.files import OpenBucket
 from nanochat.data.holdout import BY_POSITION, split_rule
 from nanochat.data.prepare import Data, prepare
-from nanochat.data.progress import Progress
 from nanochat.data.sources import Source, find_source
 from nanochat.device.ranks import Ranks
 from nanochat.device.runtime import Runtime, choose_runtime

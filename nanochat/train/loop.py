@@ -4,9 +4,9 @@ import logging
 import time
 from contextlib import AbstractContextManager, nullcontext
 
+from nanochat.data.cache import Progress
 from nanochat.data.loader import Loader
 from nanochat.data.prepare import Data
-from nanochat.data.progress import Progress
 from nanochat.device.context import RankContext
 from nanochat.errors import Diverged, Interrupted, StoreUnavailable
 from nanochat.model import diagnostics

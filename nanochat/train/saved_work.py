@@ -5,8 +5,7 @@ import uuid
 
 from nanochat import checkpoint
 from nanochat.checkpoint import Checkpoint, Damaged, list_checkpoints
-from nanochat.data.cache import Cache
-from nanochat.data.progress import no_progress
+from nanochat.data.cache import Cache, no_progress
 from nanochat.errors import UserError
 from nanochat.store import clock
 from nanochat.store.history import History

@@ -19,9 +19,9 @@ from nanochat.config import (
     read_fields,
     user_path,
 )
+from nanochat.data.cache import no_progress
 from nanochat.data.holdout import BY_POSITION, PUBLISHED, Trained, split_rule
 from nanochat.data.prepare import keep_trained, one_process_at_a_time
-from nanochat.data.progress import no_progress
 from nanochat.data.shards import Shards
 from nanochat.data.sources import Source, find_source
 from nanochat.device.ranks import Ranks

@@ -16,10 +16,9 @@ from corpora import write
 from helpers import documents
 from nanochat.config import Finetuning
 from nanochat.data import chat_sets, packing
-from nanochat.data.cache import Cache
+from nanochat.data.cache import Cache, no_progress
 from nanochat.data.chat_rows import pack_whole, prepare_chat
 from nanochat.data.chat_sources import find_conversations
-from nanochat.data.progress import no_progress
 from nanochat.data.readers.text_file import Notes
 from nanochat.errors import UserError
 from nanochat.text.conversation import checked, render

@@ -17,11 +17,11 @@ from corpora import COMPRESSIONS, FORMS, TABLES, TEXTS, saved, write
 from helpers import documents, flip_a_byte, sigterm_after, write_corpus, write_shard
 from nanochat.config import Experiment
 from nanochat.data import corpus, packing, sources
+from nanochat.data.cache import no_progress
 from nanochat.data.documents import read_documents
 from nanochat.data.files import list_files
 from nanochat.data.packing import Document, pack_keep, shuffled
 from nanochat.data.prepare import prepare
-from nanochat.data.progress import no_progress
 from nanochat.data.readers import Reading
 from nanochat.data.readers.text_file import Notes
 from nanochat.data.sources import find_source

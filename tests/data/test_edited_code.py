@@ -9,11 +9,11 @@ from corpora import saved, write
 from helpers import flags, sigterm_after
 from nanochat.config import Experiment, Finetuning
 from nanochat.data import cache, chat_rows, packing
+from nanochat.data.cache import no_progress
 from nanochat.data.chat_rows import prepare_chat
 from nanochat.data.chat_sources import find_conversations
 from nanochat.data.packing import Row
 from nanochat.data.prepare import prepare
-from nanochat.data.progress import no_progress
 from nanochat.data.sources import find_source
 from nanochat.plan import make_plan
 from nanochat.store.source import own_source

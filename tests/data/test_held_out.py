@@ -14,11 +14,10 @@ from corpora import saved, write
 from helpers import ROOT, documents, flags, write_shard
 from nanochat.config import Experiment, Finetuning
 from nanochat.data import corpus
-from nanochat.data.cache import Cache
+from nanochat.data.cache import Cache, no_progress
 from nanochat.data.chat_rows import prepare_chat
 from nanochat.data.chat_sources import find_conversations
-from nanochat.data.loader import NOT_A_TARGET
-from nanochat.data.progress import no_progress
+from nanochat.data.rows import NOT_A_TARGET
 from nanochat.data.sources import find_source
 from nanochat.errors import UserError
 from nanochat.text.tokenizer import Tokenizer

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nanochat.config import home, user_path
-from nanochat.data.progress import Progress, no_progress
+from nanochat.data.cache import Progress, no_progress
 from nanochat.data.readers.text_file import read_text
 from nanochat.errors import UserError
 from nanochat.evals.core.tasks import FIELDS, Task, read_task

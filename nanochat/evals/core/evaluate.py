@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from nanochat.data.progress import Progress, no_progress
+from nanochat.data.cache import Progress, no_progress
 from nanochat.device.context import RankContext
 from nanochat.device.ranks import Ranks
 from nanochat.evals.core.prompts import candidates
