@@ -65,7 +65,7 @@ def every(default: int, what: str) -> Any:
 
 
 def text_encoding() -> Any:
-    return setting(None, "of your text files, such as cp1251; by default Unicode, or else Windows-1252", encoding=True)
+    return setting(None, "of those of your files that are not Unicode, such as cp1252", encoding=True)
 
 
 def check_rules(settings: Any) -> None:
@@ -234,7 +234,7 @@ class Execution:
     )
 
     stall_seconds: float = derived(
-        "end the attempt after this long without progress; auto follows its pace, 0 is never", at_least=0
+        "end the attempt after this long without progress; auto is 300, or 900 at the start; 0 is never", at_least=0
     )
     max_unsaved_minutes: float = derived(
         "stop when saves have failed for this long; auto is three times the time between them", above=0

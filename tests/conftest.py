@@ -15,8 +15,8 @@ from checkouts import Checkout, forget_the_source
 from environments import HARNESS, Environment
 from helpers import ROOT, Cli, write_corpus
 from metadata_server import metadata_server
-from nanochat.cloud import metadata as notices
 from nanochat.store import source
+from nanochat.train.callbacks import notices
 from s3_server import Gateway, moto_server
 
 os.environ.update(

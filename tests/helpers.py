@@ -240,33 +240,33 @@ class Cli:
 @contextlib.contextmanager
 def after_each_step(action):
     """Call `action(state)` after each real step of a run in this process."""
-    from nanochat.train import trainer as loop
+    from nanochat.train import trainer
 
     def step_then_act(state, *arguments):
         loss = real_step(state, *arguments)
         action(state)
         return loss
 
-    real_step = loop.train_step
+    real_step = trainer.train_step
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop, "train_step", step_then_act)
+        patch.setattr(trainer, "train_step", step_then_act)
         yield
 
 
 def hold_after(step, barrier):
     """In a child: wait there, with the journal and any save stored, until asked to stop or the barrier is removed."""
-    from nanochat.train.trainer import Loop
+    from nanochat.train.callbacks.uploads import Uploads  # the last of the callbacks
 
-    def evaluate_then_wait(loop, **options):
-        evaluate(loop, **options)
-        if loop.state.step == step:
-            loop.checkpointer.wait()
-            loop.context.on_leader(lambda attempt: (attempt.flush(), Path(barrier).touch()))
-            ranks, stop = loop.context.ranks, loop.context.stop
+    def then_wait(callback, trainer):
+        after_step(callback, trainer)
+        if trainer.state.step == step:
+            trainer.checkpointer.wait()
+            trainer.context.on_leader(lambda attempt: (attempt.flush(), Path(barrier).touch()))
+            ranks, stop = trainer.context.ranks, trainer.context.stop
             while not any(ranks.gather(stop.reason or (ranks.leader and not Path(barrier).exists()))):
                 time.sleep(0.01)
 
-    evaluate, Loop.evaluate = Loop.evaluate, evaluate_then_wait
+    after_step, Uploads.after_step = Uploads.after_step, then_wait
 
 
 def sigterm_after(*steps):
@@ -286,11 +286,11 @@ def logged_steps(client, row, metric):
 def in_step(step, statement):
     """A child's prelude that runs the statement inside that step, where `state` is the train state."""
     return (
-        "import ctypes, time; from nanochat.train import loop\n"
-        "def train_step(state, *rest, real=loop.train_step):\n"
+        "import ctypes, time; from nanochat.train import trainer\n"
+        "def train_step(state, *rest, real=trainer.train_step):\n"
         f"    if state.step + 1 == {step}: print('in the step', flush=True); {statement}\n"
         "    return real(state, *rest)\n"
-        "loop.train_step = train_step\n"
+        "trainer.train_step = train_step\n"
     )
 
 

@@ -110,10 +110,12 @@ def _serve(client):
     import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
 
     import helpers  # noqa: F401
+    from nanochat import evaluate  # noqa: F401
     from nanochat.cli.main import build_parser
     from nanochat.config import Experiment
     from nanochat.plan import make_plan
-    from nanochat.workflows import evaluate, finetune, sweep, train  # noqa: F401
+    from nanochat.study import sweep  # noqa: F401
+    from nanochat.train import sft, trainer  # noqa: F401
 
     build_parser(), make_plan(Experiment(depth=1))  # they import more
     gc.freeze()

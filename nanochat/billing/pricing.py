@@ -12,8 +12,8 @@ from costs.ledger import CONTROLLER_IDLE_S, Overheads
 from costs.prices import BadPrices, Offer, is_card, merged, read_catalog, read_offers, shipped_offers
 from costs.saving import NOTICE_S, PREEMPTIONS_PER_HOUR, Saving
 from costs.transfer import FREE, NOT_METERED, Route, route
-from nanochat.cloud.identity import is_ec2, known_cloud, skypilot_cluster
 from nanochat.billing.machine import billed_since, identify, spot_price
+from nanochat.cloud.identity import is_ec2, known_cloud, skypilot_cluster
 from nanochat.config import Execution, home, user_path
 from nanochat.data.readers.text_file import read_text
 from nanochat.errors import UserError

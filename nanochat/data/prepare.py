@@ -5,19 +5,20 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cache as once
-from functools import partial
+from functools import cached_property, partial
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nanochat.config import Experiment, home
-from nanochat.data import advice, corpus, packing, rows
-from nanochat.data.cache import MANIFEST, Cache
+from nanochat.data import corpus, packing, rows
+from nanochat.data.cache import MANIFEST, Cache, Progress, entry_name, no_progress
+from nanochat.data.copies import Known, among
 from nanochat.data.corpus import CorpusSplit, Split
 from nanochat.data.holdout import BY_CONTENT, Trained
-from nanochat.data.progress import Progress, no_progress
 from nanochat.data.readers.tables import GROUP_DOCUMENTS
 from nanochat.data.rows import Rows
 from nanochat.data.sources import Source, is_local
@@ -27,6 +28,7 @@ from nanochat.store.storage import LocalStore, Store, fingerprint, json_bytes, l
 from nanochat.text import tokenizer as bpe
 from nanochat.text.tokenizer import Encoder, Tokenizer
 
+USEFUL_EPOCHS = 4  # repeats are nearly as good as new text up to here (Muennighoff et al., 2023)
 SAMPLE_TOKENS = 2**22  # for sizes that would otherwise take a pass over everything
 
 log = logging.getLogger(__name__)
@@ -103,9 +105,10 @@ def prepare(
         tokenizer, survey = tokenizer or _tokenizer(cache, source, experiment.vocab_size, progress), {}
         if isinstance(source.train, CorpusSplit):
             survey = _survey(cache, source.train, tokenizer, progress)
-            advice.report_reading(source.data, survey)  # also where the text itself was not read
-            advice.check_size(survey["train_tokens"], context, plan)
+            _check_size(survey["train_tokens"], context, plan)
             keep_trained(source, Trained(cache.store), progress)  # now, since the files may change before a branch
+            if not source.train.corpus.summary:  # the text itself was not read
+                corpus.report_reading(source.data, survey)
         count, seen = experiment.eval_tokens // context, source.must_avoid(seen)
         validation = _validation(source.validation, tokenizer, context, count, progress, cache, seen)
         train = _rows(cache, source.train, tokenizer, context, plan.tokens // context, how, progress)
@@ -118,10 +121,30 @@ def prepare(
     return Data(tokenizer, train, validation, packing=how, rule=source.rule, survey=survey)
 
 
+def _check_size(tokens: int, context: int, plan: Plan) -> None:
+    """`tokens` is about how many the training text has."""
+    if tokens < plan.total_batch_size:
+        rows = 1 << max((tokens // context // 8).bit_length() - 1, 0)
+        smaller = f"--total-batch-size {rows * context} --num-iterations {USEFUL_EPOCHS * tokens // (rows * context)}"
+        raise UserError(
+            f"The training text has about {tokens:,} tokens, less than one step of {plan.total_batch_size:,}. "
+            f"Add text, or use {smaller if tokens >= context else 'a shorter --max-seq-len and --total-batch-size'}; "
+            "--preset main is a small model to start from."
+        )
+    if plan.tokens > USEFUL_EPOCHS * tokens:
+        log.warning(
+            "The training text has about %s tokens, so this run makes some %s epochs and may learn it by heart. "
+            "Add text, or use --num-iterations %d for %d epochs.",
+            *(f"{tokens:,}", f"{plan.tokens / tokens:,.0f}"),
+            *(USEFUL_EPOCHS * tokens // plan.total_batch_size, USEFUL_EPOCHS),
+        )
+
+
 def keep_trained(source: Source, trained: Trained, progress: Progress) -> None:
     if not trained.has(source.trained):
         source.train.fetch(progress)
-        trained.keep(source.trained, corpus.trained_keys(source.train))
+        cleared_of = source.validation.identity if source.rule == BY_CONTENT else None
+        trained.keep(source.trained, corpus.trained_keys(source.train), cleared_of)
 
 
 def prepare_validation(
@@ -135,16 +158,16 @@ def _validation(
     split: Split, tokenizer: Encoder, context: int, count: int, progress: Progress, cache: Cache, seen: Sequence[str]
 ) -> Rows:
     how, trained = _held_out(split), Trained(cache.store)
-    if known := [name for name in seen if trained.has(name)]:
+    if known := [name for name in seen if trained.may_have_seen(name, split.identity)]:
         split = _Unseen(split, trained, known)
     return _rows(cache, split, tokenizer, context, count, how, progress, "pack validation")
 
 
 class _Unseen:
-    """Validation text, less what the run's ancestors have trained on."""
+    """Validation text, less what a model or its ancestors have trained on."""
 
     def __init__(self, split: Split, trained: Trained, names: list[str]) -> None:
-        self._split, self._keys = split, once(partial(trained.keys, names))
+        self._split, self._trained, self._names = split, trained, names
         self.identity = fingerprint(split.identity, names)
         self.by_position, self.missing_bytes, self.documents = split.by_position, split.missing_bytes, split.documents
 
@@ -152,11 +175,17 @@ class _Unseen:
         self._split.fetch(progress)
         if not any(any(group) for group in self.groups()):
             raise UserError(
-                "An ancestor of this run has trained on all of its validation text. Give other text as --val-data."
+                "This model or an ancestor has trained on all of the validation text. Give other text as --val-data."
             )
 
+    @cached_property
+    def _known(self) -> Known:
+        """The end of a single document may be too short to tell by, so it goes by the passage that it was cut from."""
+        keys, (whole, end) = self._trained.keys(self._names), corpus.divided_in(self._split).T
+        return Known.trained_on(np.union1d(keys, end[among(whole, keys)]))
+
     def groups(self, epoch: int = 0) -> Iterator[list[str]]:
-        return (corpus.without(self._keys(), group) for group in self._split.groups(epoch))
+        return (corpus.without(self._known, group) for group in self._split.groups(epoch))
 
 
 def _held_out(split: Split) -> str:
@@ -224,7 +253,8 @@ def _tokenizer(cache: Cache, source: Source, vocab_size: int, progress: Progress
             raise ValueError("its checksum is wrong")
         return tokenizer
 
-    return cache.get([entry], read, entry, write)
+    recorded = cache.get_recorded(cache.versions(entry), read, attrgetter("sha256"))
+    return recorded or cache.get([entry], read, entry, write)
 
 
 def _survey(cache: Cache, split: CorpusSplit, tokenizer: Tokenizer, progress: Progress) -> dict[str, Any]:
@@ -249,7 +279,7 @@ def _survey(cache: Cache, split: CorpusSplit, tokenizer: Tokenizer, progress: Pr
             raise ValueError("its checksum is wrong")
         return dict(manifest["survey"])
 
-    return cache.get([entry], read, entry, write)
+    return cache.get(cache.versions(entry), read, entry, write)
 
 
 def _rows(
@@ -274,22 +304,24 @@ def _rows(
                 packed = packing.shuffled(packing.pack_keep(groups, length), length)
             rows.write_rows(folder, packed, count, tokenizer.vocab_size, split.documents(), what, progress)
 
-    candidates = _long_enough(family, cache.names(family), count)
-    return cache.get(candidates, lambda at: rows.open_rows(at, count, cache.attempt), f"{family}/{count}", write)
+    read = partial(rows.open_rows, count=count, attempt=cache.attempt)
+    versions = [_long_enough(each, cache.names(each), count) for each in cache.versions(family)]
+    recorded = cache.get_recorded(list(chain(*versions)), read, attrgetter("sha256"))
+    return recorded or cache.get(versions[0], read, f"{family}/{count}", write)
 
 
 def _tokenizer_entry(split: Split, vocab_size: int) -> str:
     recipe = (bpe.FORMAT, bpe.SPLIT_PATTERN, bpe.SPECIAL_TOKENS, bpe.TRAINING_CHARS, bpe.TRAINING_CHARS_PER_DOCUMENT)
-    return f"tokenizers/{fingerprint(split.identity, vocab_size, recipe)}"
+    return entry_name("tokenizers", fingerprint(split.identity, vocab_size, recipe), __name__)
 
 
 def _survey_entry(split: Split, tokenizer_sha256: str) -> str:
-    return f"surveys/{fingerprint(split.identity, tokenizer_sha256)}"
+    return entry_name("surveys", fingerprint(split.identity, tokenizer_sha256), __name__)
 
 
 def _rows_family(split: Split, tokenizer_sha256: str, context: int, how: str) -> str:
     recipe = (rows.FORMAT, how, packing.BUFFER_DOCUMENTS, GROUP_DOCUMENTS)
-    return f"rows/{fingerprint(split.identity, tokenizer_sha256, context, recipe)}"
+    return entry_name("rows", fingerprint(split.identity, tokenizer_sha256, context, recipe), __name__)
 
 
 def _long_enough(family: str, names: Iterable[str], count: int) -> list[str]:

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 
-import numpy as np
-
 from nanochat.config import home
-from nanochat.data.corpus import Split, all_held_out, keys_in, without
+from nanochat.data.cache import Progress
+from nanochat.data.copies import Known
+from nanochat.data.corpus import Split, all_held_out, passages_in, without
+from nanochat.data.download import download_all
 from nanochat.data.files import File, fetched
 from nanochat.data.holdout import TRAIN
-from nanochat.data.marks import TextAndSplit, side_of
-from nanochat.data.progress import Progress
+from nanochat.data.marks import side_of
 from nanochat.data.readers.columns import TextColumn
 from nanochat.data.readers.tables import count_rows, read_table
 from nanochat.errors import UserError
@@ -45,8 +45,8 @@ class Shards:
         return fingerprint([file.identity() for file in self.files], *filter(None, [self.column.given]))
 
     @cached_property
-    def _held_keys(self) -> np.ndarray:
-        return keys_in(self.held.groups() if self.held else iter([]))
+    def _held_out(self) -> Known:
+        return Known.held_out(passages_in(self.held.groups() if self.held else []))
 
     def by_position(self) -> "Shards":
         return replace(self, held=None) if self.held else self
@@ -72,15 +72,14 @@ class Shards:
         return sum(count_rows(file.path, file.name) for file in self.files)
 
     def groups(self, epoch: int = 0) -> Iterator[list[str]]:
-        column = TextAndSplit(self.column.given) if self.held else self.column
         for file in self.files:
-            for group in read_table(file.path, file.name, column):
+            for group in read_table(file.path, file.name, self.column):
                 if len(present := [each for each in group if next(iter(each[1].values())) is not None]) < len(group):
                     log.warning("%s has rows with null text, which are skipped.", file.name)
                 if self.held:
                     present = [each for each in present if side_of(each[1]) == TRAIN]
-                texts = list(column.texts(iter(present), file.name))
-                yield without(self._held_keys, texts) if self.held else texts
+                texts = [text for _, text in self.column.texts(iter(present), file.name)]
+                yield without(self._held_out, texts) if self.held else texts
 
 
 @dataclass(frozen=True)
@@ -92,8 +91,6 @@ class NamedShards(Shards):
         return fingerprint(self.repo, self.indices)
 
     def _download(self, progress: Progress) -> None:
-        from nanochat.data.download import download_all
-
         download_all(self.repo, [file.path for file in self.files], progress)
 
 

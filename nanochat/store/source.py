@@ -37,7 +37,7 @@ _ONLY_WATCH = {
         "nanochat/train/callbacks": "budget checkpoints loss_watch uploads",
         "nanochat/evals": "hugging_face samples",
         "nanochat/evals/core": "bundle evaluate tasks",
-        "nanochat/data": "advice download progress",
+        "nanochat/data": "download",
         "nanochat/model": "diagnostics generate probe",
         "nanochat/store": "attempt clock history locations provenance records redaction run spare stop storage",
         "costs": "ledger",

@@ -15,7 +15,7 @@ from nanochat.store.run import Run
 from nanochat.tracking import notifications
 
 QUICK = "from nanochat.store import attempt; attempt.HEARTBEAT_S = 0.1\n"
-QUICK += "from nanochat.workflows import stores; locations.WATCH_EVERY_S = 0.1\n"
+QUICK += "from nanochat.store import locations; locations.WATCH_EVERY_S = 0.1\n"
 
 
 def spawn(cli, *words):

@@ -15,7 +15,7 @@ from nanochat.store.attempt import HEARTBEAT_S
 
 KILLS, STEPS = 50, 500
 SOON = (
-    "from nanochat.workflows import watchdog; watchdog.LAST_WORDS_S = 2\n"
+    "from nanochat.train.callbacks import watchdog; watchdog.LAST_WORDS_S = 2\n"
     "from nanochat.store import attempt; attempt.BEATS_UNTIL_DEAD = 0\n"  # each predecessor has been killed
 )
 MISHAPS = {

@@ -8,7 +8,6 @@ import threading
 import time
 
 import pytest
-from nanochat.workflows.signals import stoppable
 
 from helpers import (
     QuietHandler,
@@ -18,7 +17,7 @@ from helpers import (
     sigterm_after,
     wait_for,
 )
-from nanochat.cloud import metadata as notices
+from nanochat.cloud import metadata as services
 from nanochat.config import Execution
 from nanochat.data import packing
 from nanochat.results import summary
@@ -31,8 +30,8 @@ from nanochat.text.tokenizer import Tokenizer
 from nanochat.tracking import feed
 from nanochat.tracking.terminal import Terminal
 from nanochat.train import checkpointer
-from nanochat.train import checkpointer as checkpoint_store
 from nanochat.train.callbacks import evaluations
+from nanochat.train.command import stoppable
 
 
 @pytest.fixture
@@ -77,7 +76,7 @@ def test_each_notice_and_signal_in_turn_ends_at_an_unbroken_runs_weights(cli, s3
 
 @pytest.mark.parametrize("cloud", ["aws", "gcp", "azure"])
 def test_other_events_and_errors_are_not_notices(vm, cloud):
-    metadata = notices._SERVICES[cloud](vm.url)
+    metadata = services._SERVICES[cloud](vm.url)
     assert metadata.poll() is None
     vm.broken = True
     with pytest.raises(OSError):
@@ -95,8 +94,8 @@ def test_a_machine_has_one_poller_however_many_ranks(vm, monkeypatch):
     for local_rank, watchers in (("1", 0), ("0", 1)):
         monkeypatch.setenv("LOCAL_RANK", local_rank)
         before = set(threading.enumerate())
-        with stoppable(Stop(), Execution(cloud="azure"), Terminal()):
-            assert sum("(watch)" in each.name for each in set(threading.enumerate()) - before) == watchers
+        with stoppable(Execution(cloud="azure"), 0, Terminal(), Stop()):
+            assert sum("(_poll)" in each.name for each in set(threading.enumerate()) - before) == watchers
 
 
 def test_a_rebalance_warning_saves_once_and_carries_on(cli, vm):
@@ -249,7 +248,7 @@ def test_the_heartbeat_notices_a_takeover_without_any_save(cli, monkeypatch):
 def test_restarts_without_progress_fail_for_good_until_launched_by_hand(cli, monkeypatch):
     def interrupted_interruptible():
         with monkeypatch.context() as patch:
-            patch.setattr(checkpoint_store.CheckpointStore, "resume", lambda *_: signal.raise_signal(signal.SIGTERM))
+            patch.setattr(checkpointer.CheckpointStore, "resume", lambda *_: signal.raise_signal(signal.SIGTERM))
             return cli.train(max_stalled_attempts=2)
 
     assert interrupted_interruptible().code == 75
@@ -278,7 +277,7 @@ def test_sync_brings_runs_home_as_often_as_wanted(cli, s3, tracking):
 
 
 def test_sync_watch_follows_a_run(cli, s3, tracking):
-    eager = "from nanochat.workflows import sync; sync.WATCH_EVERY_S = 0.5"
+    eager = "from nanochat.tracking.mlflow import sync; sync.WATCH_EVERY_S = 0.5"
     watcher = cli.spawn(
         sys.executable, "-m", "nanochat", "sync", "--watch", "tiny", "--store", cli.settings["store"], prelude=eager
     )

@@ -60,7 +60,7 @@ def test_a_run_moves_from_one_process_to_two_and_back(cli, home):
     with sigterm_after(3):
         cli.train()
     stop_at_seven = (
-        "from nanochat.train import loop as p; import signal; real = p.train_step; "
+        "from nanochat.train import trainer as p; import signal; real = p.train_step; "
         "p.train_step = lambda s, *a: (real(s, *a), s.step == 7 and s.ranks.rank and signal.raise_signal(15))[0]"
     )
     meeting = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}

@@ -18,8 +18,7 @@ from costs.estimate import Workload, project, published_speed
 from costs.ledger import PARTS, Entry, statement
 from costs.prices import BadPrices, is_card, read_offers, shipped_offers
 from helpers import after_each_step, flags, logged_steps, sigterm_after
-from nanochat.billing import pricing
-from nanochat.billing import machine
+from nanochat.billing import machine, pricing
 from nanochat.data.readers.text_file import read_text
 from nanochat.errors import UserError
 from nanochat.results.billing import ledger

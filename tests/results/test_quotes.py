@@ -6,7 +6,6 @@ import statistics
 
 import pytest
 import yaml
-from nanochat.workflows import save_timer
 
 import costs.estimate
 from costs.estimate import COMPILE_CACHE_BYTES, COMPILE_S, PROJECTED_STEP_S, project, published_speed
@@ -19,6 +18,7 @@ from nanochat.billing import estimate
 from nanochat.cli.flags import parse_settings
 from nanochat.data import cache
 from nanochat.spot.task import Task, cloud_of, gpus_of
+from nanochat.train.callbacks.checkpoints import Checkpoints
 
 OFFERS = {offer.key: offer for offer in shipped_offers()}
 CLOUDS = [cloud_of(machine) for machine in Task(str(ROOT / "sky/h100_spot.yaml"), "").machines]
@@ -169,8 +169,8 @@ def on_gcp(cli, s3, vm, monkeypatch):
 
 def test_a_run_on_a_cloud_says_how_often_it_saves_unless_it_is_told(cli, on_gcp, monkeypatch):
     monkeypatch.setattr(Saving, "interval_s", 240)
-    timed = save_timer.SaveTimer.on_event  # each step counts for a minute
-    monkeypatch.setattr(save_timer.SaveTimer, "on_event", lambda timer, event: timed(timer, event | {"seconds": 60}))
+    timed = Checkpoints.on_loss  # each step counts for a minute
+    monkeypatch.setattr(Checkpoints, "on_loss", lambda *arguments: timed(*arguments[:-1], 60))
     chosen = cli.train(num_iterations=13, save_every=1000)
     assert "saves      every 4 minutes (a save sends" in chosen.err and "30 s notice" in chosen.err
     steps = [event["step"] for event in cli.history().events("checkpoint")]

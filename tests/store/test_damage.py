@@ -71,11 +71,12 @@ def test_what_is_not_understood_is_not_pruned(cli, stored):
     assert (newer / "model.safetensors").exists() and (older / "model.safetensors").exists()
 
 
-def test_a_lost_record_comes_back_from_a_checkpoint_and_refuses_other_settings(cli, stored):
-    record = (stored / "run.json").read_bytes()
+def test_a_lost_record_is_refused_and_a_checkpoints_copy_mends_it(cli, stored):
     (stored / "run.json").unlink()
-    assert cli.train(seed=7, matrix_lr=0.08).refused("seed (was 0, now 7)")
-    assert cli.train().json["weights_sha256"] == cli.expected and (stored / "run.json").read_bytes() == record
+    assert cli.train(seed=7).refused("run.json is missing", "meta.json")
+    meta = json.loads(next(stored.glob("checkpoints/*/meta.json")).read_text())
+    (stored / "run.json").write_text(json.dumps(meta["record"]))
+    assert cli.train().json["weights_sha256"] == cli.expected
 
 
 def test_another_runs_checkpoint_is_not_taken_for_this_ones(cli, stored, home):

@@ -44,7 +44,7 @@ def test_no_line_that_is_written_or_was_released_is_passed_over(cli, home, tmp_p
 @pytest.mark.parametrize(
     ("file", "change", "words"),
     [
-        ("run.json", {"plan": 7}, "its plan has the wrong type"),
+        ("run.json", {"plan": 7}, "$.plan"),
         ("run.json", {"format": None}, "it has no format"),
     ],
 )

@@ -82,7 +82,7 @@ def test_a_download_that_keeps_breaking_is_a_passing_fault(cli, s3, tmp_path):
 
 @pytest.mark.parametrize("fault", [403, "hang up"])
 def test_a_store_that_takes_no_write_is_refused_before_any_work(cli, s3, home, fault, no_retries, monkeypatch):
-    monkeypatch.setattr(stores, "CHECK_PATIENCE_S", 0)
+    monkeypatch.setattr(locations, "CHECK_PATIENCE_S", 0)
     s3.fault = lambda method, path: fault if method == "PUT" else None
     assert cli.train().refused(s3.bucket, "--store")
     assert not (home / "tokenizers").exists()

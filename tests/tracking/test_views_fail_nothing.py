@@ -10,7 +10,7 @@ from nanochat.results import series
 from nanochat.store.attempt import attempt_info
 from nanochat.store.history import AttemptLog, History
 from nanochat.tracking.terminal import Terminal
-from nanochat.workflows import leader
+from nanochat.train import claim
 from tasks import write_bundle
 
 NANOCHAT = sys.executable, "-m", "nanochat"
@@ -25,7 +25,7 @@ def test_a_terminal_that_cannot_show_greek(cli):
 
 def test_a_bug_in_the_terminal_or_the_report(cli, monkeypatch):
     monkeypatch.setattr(Terminal, "samples", None)
-    monkeypatch.setattr(leader, "store_report", None)
+    monkeypatch.setattr(claim, "store_report", None)
     result = cli.train(sample_every=6, report=1)
     assert result.json["status"] == "finished" and "could not be shown" in result.err and "not made" in result.err
 

@@ -18,7 +18,7 @@ from nanochat.data.chat_sets import GSM8K, set_conversation
 from nanochat.evals.chat_tasks import final_number
 from nanochat.model.loss import IGNORE
 from nanochat.text.tokenizer import Tokenizer
-from nanochat.train import trainer as loop
+from nanochat.train import trainer
 from nanochat.train.passes import Passes
 from tasks import jsonl
 
@@ -153,7 +153,7 @@ def test_bad_rows_leave_no_run_and_can_be_skipped(cli, sft):
 def test_a_preview_marks_the_trained_tokens_checks_the_rest_and_makes_no_run(cli, sft):
     turns = [*exchange("a", "no"), *exchange("b", "yes")]
     turns[1]["weight"] = 0
-    rows = [{"messages": turns, "note": "some words"}, exchange("a", "tea " * 99), exchange("a", "b")]
+    rows = [{"messages": turns, "id": 1}, exchange("a", "tea " * 99), exchange("a", "")]
     Path("few.jsonl").write_bytes(jsonl(rows))
     result = sft(data="few.jsonl", preview=2)
     first, second = result.json["conversations"]
@@ -163,7 +163,7 @@ def test_a_preview_marks_the_trained_tokens_checks_the_rest_and_makes_no_run(cli
         {"use": "trained", "text": "yes<|assistant_end|>"},
     ]
     assert second["trained_tokens"] == 65 - 5 and second["stretches"][-1]["use"] == "cut off"
-    assert "trained  'yes<|assistant_end|>'" in result.err and "The field 'note'" in result.err
+    assert "trained  'yes<|assistant_end|>'" in result.err and "A reply is empty" in result.err
     Path("few.jsonl").write_bytes(jsonl([*rows, {"a": 1}]))
     assert sft(data="few.jsonl", preview=1).refused("line 4")
     assert [each["name"] for each in cli("runs", "--json").json["runs"]] == ["tiny"]
@@ -182,7 +182,6 @@ def test_a_preemption_while_preparing_is_in_the_ledger(cli, sft, home, tracking)
     with sigterm_after(2):
         assert sft(**by_epochs).code == 75
     assert sft(**by_epochs | {"epochs": 0.4}).refused("num_iterations")
-    (home / "runs/tuned/run.json").unlink()
     done = sft(**by_epochs).json
     steps = -(-done["data"]["rows"] // 10)
     assert done["step"] == done["num_iterations"] == done["experiment"]["num_iterations"] == steps > 2
@@ -228,12 +227,12 @@ def test_two_ranks_with_unequal_numbers_of_targets_fine_tune_as_one_does(cli, sf
     Path("chats.jsonl").write_bytes(jsonl({"messages": each} for each in mixed))
     counts = []
 
-    def count_targets(state, inputs, targets, *rest, real=loop.train_step):
+    def count_targets(state, inputs, targets, *rest, real=trainer.train_step):
         counts.append((targets != IGNORE).sum(dim=1).tolist())
         return real(state, inputs, targets, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop, "train_step", count_targets)
+        patch.setattr(trainer, "train_step", count_targets)
         alone = sft(run_name="alone").json
     assert any(max(rows) > 3 * min(rows) for rows in counts) and {len(rows) for rows in counts} == {2}
     settings = {"model": "tiny", "data": "chats.jsonl", "num_iterations": 6, "dtype": "float32", "tracking": 0}

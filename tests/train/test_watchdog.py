@@ -8,12 +8,11 @@ import pytest
 
 from helpers import after_each_step, in_step
 from nanochat.store import clock
-from nanochat.train.callbacks import watchdog
 
 HANG = in_step(3, "time.sleep(3600)")
 HANG_IN_C = in_step(3, "ctypes.CDLL(None).pthread_mutex_lock(m := bytes(64)); ctypes.CDLL(None).pthread_mutex_lock(m)")
 HANG_WITH_THE_GIL = HANG_IN_C.replace("CDLL", "PyDLL")
-QUICK = "from nanochat.workflows import watchdog as w; w.LEAST_STOP_S = 1; w.LEAST_STALL_S = 2; w.LAST_WORDS_S = 3\n"
+QUICK = "from nanochat.train.callbacks import watchdog as w; w.STOPPING_S = 1; w.TRAINING_S = 2; w.LAST_WORDS_S = 3\n"
 
 
 def last_attempt(cli):
@@ -31,9 +30,9 @@ def test_a_stalled_step_is_resumable_twice_and_then_fails_for_good(cli):
     assert cli.train().json["weights_sha256"] == cli.train(run_name="unbroken").json["weights_sha256"]
 
 
-def test_the_limit_follows_the_runs_own_pace(cli):
-    slower_and_slower = in_step("state.step + 1", "time.sleep([0, 0.6, 0.6, 3, 0, 0][state.step])")
-    assert cli.spawn_train(prelude=QUICK + slower_and_slower).exits_with(0)
+def test_native_code_that_holds_pythons_lock_is_ended_too(cli):
+    process = cli.spawn_train(prelude=QUICK + HANG_WITH_THE_GIL, stall_seconds=3)
+    assert process.exits_with(1) and "in train_step" in process.output
 
 
 def test_a_suspended_process_has_not_stalled(cli):
@@ -57,14 +56,13 @@ def test_sigterm_and_the_budget_hold_during_a_hang(cli, hang):
     assert cli.show()["status"] == "stopped" and cli.show()["cost_usd"] > 999
 
 
-@pytest.mark.parametrize(("hang", "code"), [(HANG_IN_C, 75), (HANG_WITH_THE_GIL, -signal.SIGKILL)], ids=["C", "GIL"])
-def test_a_second_ctrl_c_always_ends_the_process(cli, hang, code):
-    process = cli.spawn_train(prelude=hang, stall_seconds=0)
+def test_a_second_ctrl_c_ends_a_process_that_is_stuck(cli):
+    process = cli.spawn_train(prelude=HANG_IN_C, stall_seconds=0)
     process.wait_for_output("in the step")
     for _ in range(2):
         time.sleep(0.3)  # two signals that are pending together count as one
         os.killpg(process.pid, signal.SIGINT)
-    assert process.exits_with(code) and cli.show()["status"] == "interrupted"
+    assert process.exits_with(75) and cli.show()["status"] == "interrupted"
     assert "train_step" in (last_attempt(cli)["traceback"] or process.output)
 
 
@@ -77,19 +75,9 @@ def test_a_dripping_save_ends_the_attempt_and_its_checkpoint_resumes_from_the_di
 
 
 def test_a_hung_rank_ends_the_others(cli):
-    prelude = QUICK + "from nanochat.workflows import processes; processes.GRACE_S = 1\n"
+    prelude = QUICK + "from nanochat.device import processes; processes.GRACE_S = 1\n"
     process = cli.spawn_train(prelude=prelude + in_step(3, "time.sleep(3600 * state.ranks.rank)"), nproc=2)
     assert process.exits_with(75) and "all_reduce" in last_attempt(cli)["traceback"]
-
-
-def test_a_compiler_at_work_gets_the_long_limit():
-    import torch
-
-    seen = []
-    torch.compile(lambda x: x + 1, backend=lambda graph, _: seen.append(watchdog._is_compiling()) or graph)(
-        torch.ones(1)
-    )
-    assert seen == [True] and not watchdog._is_compiling()
 
 
 @pytest.mark.parametrize("jump", [-3600, 3600])

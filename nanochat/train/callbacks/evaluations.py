@@ -8,8 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from nanochat.config import NEVER
+from nanochat.data.cache import Progress
 from nanochat.data.prepare import Data
-from nanochat.data.progress import Progress
 from nanochat.errors import Diverged, StoreUnavailable
 from nanochat.evals.bpb import bits_per_byte, interim_rows, row_scores
 from nanochat.evals.core.evaluate import evaluate_core
