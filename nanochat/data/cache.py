@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from nanochat.config import home
 from nanochat.store.history import History
-from nanochat.store.imports import reached
+from nanochat.store.imports import reached_in
 from nanochat.store.source import essence_sha256, own_source
 from nanochat.store.storage import LocalStore, Store, Worth, retry
 
@@ -44,7 +44,7 @@ def entry_name(kind: str, inputs: str, maker: str) -> str:
 def _code_of(module: str) -> str:
     """With all that it imports, so that a new file counts too."""
     files = {name: data for name, data in own_source().items() if not name.startswith(_NOT_MAKERS)}
-    return essence_sha256(reached([f"{module.replace('.', '/')}.py"], files, files.get, generous=True))[:_CODE_DIGITS]
+    return essence_sha256(reached_in(files, [f"{module.replace('.', '/')}.py"]))[:_CODE_DIGITS]
 
 
 def recorded_data(history: History) -> Mapping[str, Any]:

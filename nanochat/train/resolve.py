@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 
@@ -36,8 +36,10 @@ from nanochat.store.source import require_whole_source
 from nanochat.store.spare import recover_journals, spare_store
 from nanochat.store.storage import Store, retry
 from nanochat.tracking.views import Views
-from nanochat.train.command import Command
 from nanochat.train.job import UNPACKED, Job, check_same_experiment
+
+if TYPE_CHECKING:
+    from nanochat.train.command import Command
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ class Terms:
     spent_s: float
 
 
-def resolve(make_job: Callable[[Ranks], Job], command: Command, ranks: Ranks, views: Views) -> tuple[Job, Terms, Run]:
+def resolve(make_job: Callable[[Ranks], Job], command: "Command", ranks: Ranks, views: Views) -> tuple[Job, Terms, Run]:
     store = cache(partial(writable_store, command.execution))  # only when needed, so that a mistake makes no bucket
     with ranks.together(patient=True), command.stop.interruptible():
         if ranks.leader and this_job():

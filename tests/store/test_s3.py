@@ -6,6 +6,7 @@ import pytest
 from helpers import wait_for
 from nanochat.checkpoint import Checkpoint
 from nanochat.errors import StoreUnavailable
+from nanochat.store import locations
 from nanochat.store import s3 as s3_module
 from nanochat.store.locations import open_store
 
