@@ -191,7 +191,7 @@ class _Spool:
         self, tokenizer: Tokenizer, group: list[Marked]
     ) -> tuple[np.ndarray, np.ndarray, Counter[str], list[tuple[tuple[int, ...], int]]]:
         ids, trained, lengths, tally = array("I"), bytearray(), [], Counter(read=len(group))
-        marks = []
+        marks = list[tuple[tuple[int, ...], int]]()
         for found, side in group:
             messages, keys = found or Conversation([])
             own, is_target = render(tokenizer, messages, self._row_length) if messages else ([], [])

@@ -44,6 +44,12 @@ def passages_in(location, encoding=None):
 
 
 @pytest.fixture
+def small_buffer(monkeypatch):
+    """A single document is tokenized once for each place in the packer's buffer."""
+    monkeypatch.setattr(packing, "BUFFER_DOCUMENTS", 10)
+
+
+@pytest.fixture
 def own(cli):
     """The commands' data is a JSONL file."""
     cli.settings["data"] = write(Path("own.jsonl").absolute(), saved("jsonl"))
@@ -128,7 +134,7 @@ def test_mistakes_are_refused_and_leave_no_run(cli, own, files, settings, words)
     assert cli("runs", "--json").json["runs"] == []
 
 
-def test_a_small_corpus_gets_advice_that_works(cli, own):
+def test_a_small_corpus_gets_advice_that_works(cli, own, small_buffer):
     refusal = cli.prepare(vocab_size=32768)
     assert refusal.refused("--vocab-size", "or less")
     cli.settings["vocab_size"] = refusal.err.split("use --vocab-size ")[1].split()[0]
@@ -157,13 +163,13 @@ def test_asking_for_more_shards_than_there_are_is_warned_of(cli):
     assert "has only 1 to train on" in cli.prepare(data="one", num_data_shards=3).err
 
 
-def test_a_short_run_on_a_book_counts_it_and_cropping_it_is_warned_of(cli):
+def test_a_short_run_on_a_book_counts_it_and_cropping_it_is_warned_of(cli, small_buffer):
     cli.settings["data"] = write(Path("book.txt"), "\n".join(documents(1000, 0)))
     assert cli.prepare().json["documents"] == 1
     assert "repeats data" in cli.prepare(packing="crop").err
 
 
-def test_a_store_inside_the_folder_is_not_part_of_the_text(cli):
+def test_a_store_inside_the_folder_is_not_part_of_the_text(cli, small_buffer):
     write(Path("notes/a.md"), "\n".join(TEXTS))
     cli.settings |= {"data": "notes", "store": "notes/out", "report": 1}
     assert cli.train().json["weights_sha256"] == cli.train().json["weights_sha256"]

@@ -1,4 +1,5 @@
 import itertools
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -149,6 +150,7 @@ def test_a_cut_off_or_changed_download_never_enters_the_cache(cli, hub, home, co
 
 
 def test_a_rate_limit_that_lasts_is_waited_for_and_then_resumable(cli, hub, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds, real=time.sleep: real(min(seconds, 0.02)))
     hub.faults += [429] * 100
     with monkeypatch.context() as patch:
         patch.setattr(download, "HUB_PATIENCE_S", 0)

@@ -135,8 +135,10 @@ def test_a_long_document_falls_on_one_side_and_a_single_one_gives_up_its_end(mon
 def test_a_files_tail_as_val_data_is_cut_out_of_the_training_text():
     lines = texts("a", 400)
     tail = write(Path("tail.txt"), "\n".join(lines[-40:]))
-    train, validation = sides(write(Path("book.txt"), "\n".join(lines)), val_data=str(tail))
-    assert len(validation) == 40 and len(train) > 350 and not train & validation
+    write(Path("book.txt"), "\n".join(lines)), write_shard(Path("shards/shard_00000.parquet"), [" ".join(lines)])
+    for data in ("book.txt", "shards"):
+        train, validation = sides(data, val_data=str(tail))
+        assert len(validation) == 40 and len(train) > 350 and not train & validation
 
 
 @pytest.mark.parametrize("lines", [1, 8, 100])

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -66,7 +67,7 @@ def check_values(text: str, where: str, marks: str = ",[{") -> None:
 
 
 @contextmanager
-def open_bytes(source: Path | bytes, name: str) -> Iterator[io.BufferedReader]:
+def open_bytes(source: Path | bytes, name: str) -> Iterator["io.BufferedReader[Any]"]:
     """Decompressed if its first bytes call for that: browsers unpack a download and keep its name."""
     try:
         with io.BufferedReader(io.BytesIO(source) if isinstance(source, bytes) else io.FileIO(source)) as file:
@@ -110,7 +111,7 @@ class TextFile:
     def _pieces(self, read: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
         line = 1
         with open_bytes(self.source, self.name) as raw:
-            encoding = json.detect_encoding(raw.peek(4))  # UTF-8, UTF-16 or UTF-32
+            encoding: str = json.detect_encoding(raw.peek(4))  # UTF-8, UTF-16 or UTF-32
             if self.encoding and encoding == "utf-8" and not self._is_utf8():
                 encoding = self.encoding
             file = io.TextIOWrapper(raw, encoding, "surrogateescape")
