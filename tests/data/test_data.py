@@ -1,5 +1,9 @@
 import itertools
+<<<<<<< HEAD
 from types import SimpleNamespace
+=======
+import time
+>>>>>>> data
 
 import numpy as np
 import pyarrow as pa
@@ -157,6 +161,7 @@ def test_a_dropped_connection_is_resumable(cli, hub, monkeypatch):
 
 
 def test_a_rate_limit_that_lasts_is_waited_for_and_then_resumable(cli, hub, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds, real=time.sleep: real(min(seconds, 0.02)))
     hub.faults += [429] * 100
     with monkeypatch.context() as patch:
         patch.setattr(download, "HUB_PATIENCE_S", 0)
