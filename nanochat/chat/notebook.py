@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from nanochat.chat.engine import Engine
-from nanochat.config import Sampling
+from nanochat.chat.engine import Engine, sampling_of
 from nanochat.evals.core.prompts import Candidate
 from nanochat.evals.core.scorer import score
 from nanochat.text.conversation import Message
@@ -17,16 +16,16 @@ class Model:
 
     def generate(self, prompt: str, **sampling: Any) -> str:
         """The text that follows the prompt."""
-        return "".join(self._engine.complete(prompt, Sampling(**sampling)))
+        return "".join(self._engine.complete(prompt, sampling_of(sampling)))
 
     def chat(self, messages: list[Message], **sampling: Any) -> str:
         """The reply to messages such as [{"role": "user", "content": "Hello"}]."""
-        return "".join(self._engine.chat(messages, Sampling(**sampling)))
+        return "".join(self._engine.chat(messages, sampling_of(sampling)))
 
     def score(self, text: str, prompt: str = "") -> float:
         """The natural logarithm of the probability that the text follows the prompt, or begins a document."""
-        tokenizer, context = self._engine.tokenizer, self._engine.model.config.context
-        given, scored = [tokenizer.bos, *tokenizer.encode(prompt)], tokenizer.encode(text)
+        engine, context = self._engine, self._engine.model.config.context
+        given, scored = [engine.tokenizer.bos, *engine.encode(prompt.removeprefix("<|bos|>"))], engine.encode(text)
         if (count := len(given) - 1 + len(scored)) > context:
             raise ValueError(f"these {count} tokens overflow the model's context of {context}; score them in parts")
         ((result,),) = score(self._engine.model, [[Candidate(given + scored, len(given))]])

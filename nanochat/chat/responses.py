@@ -2,7 +2,6 @@
 
 import time
 import uuid
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nanochat.chat.engine import Engine, Logprob, Piece, Reply
@@ -22,26 +21,31 @@ class Answer:
         id_ = f"{'chatcmpl' if self.chat else 'cmpl'}-{uuid.uuid4().hex}"
         return {"id": id_, "object": kind, "created": int(time.time()), "model": self.replies[0].engine.name}
 
-    def choices(self) -> Iterator[Json]:
-        """Each step makes at most one token, and is empty if it has nothing to send."""
-        for index, reply in enumerate(self.replies):
-            if self.chat and self.stream:  # clients add up the deltas, so the role comes once
-                delta = {"role": "assistant", "content": ""}
-                yield {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
-            unsent: list[Piece] = []
-            for piece in reply.pieces():
-                if not self.stream:
-                    unsent.append(piece)
-                yield self._choice(index, piece, None) if self.stream and any(piece) else {}
-            logprobs = [each for piece in unsent for each in piece.logprobs]
-            if reply.ending and not self.chat:  # evaluation tools drop the last entry, so there must be one
-                logprobs.append(reply.ending)
-            yield self._choice(index, Piece("".join(piece.text for piece in unsent), logprobs), reply.finish_reason)
+    def openings(self) -> list[Json]:
+        """Clients add up a chat's deltas, so the role comes once."""
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [{"index": index, **opening} for index in range(len(self.replies))] if self.chat else []
+
+    def chunk(self, index: int, piece: Piece | None) -> Json:
+        """None is the reply's end."""
+        return self._last(index, []) if piece is None else self._choice(index, piece, None)
+
+    def whole(self, written: list[tuple[int, Piece | None]]) -> Json:
+        pieces: list[list[Piece]] = [[] for _ in self.replies]
+        for index, piece in written:
+            pieces[index] += [piece] if piece else []
+        return self.head() | {"choices": [self._last(*each) for each in enumerate(pieces)], "usage": self.usage()}
 
     def usage(self) -> Json:
         read = sum(len(reply.prompt) for reply in self.replies[:: self.n])
         written = sum(reply.tokens for reply in self.replies)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+    def _last(self, index: int, unsent: list[Piece]) -> Json:
+        reply, logprobs = self.replies[index], [each for piece in unsent for each in piece.logprobs]
+        if reply.ending and not self.chat:  # evaluation tools drop the last entry, so there must be one
+            logprobs.append(reply.ending)
+        return self._choice(index, Piece("".join(piece.text for piece in unsent), logprobs), reply.finish_reason)
 
     def _choice(self, index: int, piece: Piece, finish_reason: str | None) -> Json:
         reply, content = self.replies[index], Json(text=piece.text)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
-from nanochat.chat.engine import ContextFull, Engine, Options, Reply
+from nanochat.chat.engine import ContextFull, Engine, Options, Reply, sampling_of
 from nanochat.chat.guard import Refusal
 from nanochat.config import Sampling
 from nanochat.errors import UserError
@@ -111,8 +111,10 @@ class GenerationRequest(BaseModel):
     top_p: float | None = None
     seed: int | None = None
     max_tokens: int | None = None
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = Field(
-        None, validation_alias=AliasChoices("max_completion_tokens", "max_new_tokens")
+    max_completion_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = Field(
+        None,
+        validation_alias=AliasChoices("max_completion_tokens", "max_new_tokens"),
+        description="at least 1, or -1 for no limit",
     )
     best_of: int | None = None
     stop: Annotated[list[StopString], Field(max_length=MAX_STOPS)] | StopString | None = Field(
@@ -154,7 +156,7 @@ class GenerationRequest(BaseModel):
             "max_tokens": self.max_completion_tokens or (1 if self._prompt_only() else self.max_tokens),
         }
         try:
-            return Sampling(**vars(defaults) | {name: value for name, value in given.items() if value is not None})
+            return sampling_of(vars(defaults) | {name: value for name, value in given.items() if value is not None})
         except UserError as error:
             flag, _, problem = str(error).partition(" ")
             param = flag.removeprefix("--").replace("-", "_")
@@ -221,8 +223,7 @@ class ChatMessage(BaseModel):
         if content is None:
             raise Refusal(400, f"{place}.content is missing. Give each message its text.", f"{place}.content")
         text = content if isinstance(content, str) else "".join(part.text for part in content)
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": f"{self.name}: {text}" if self.name else text}
+        return {"role": self.role, "content": f"{self.name}: {text}" if self.name else text}
 
 
 class ChatRequest(GenerationRequest):
@@ -245,7 +246,8 @@ def explain(problem: Mapping[str, Any]) -> Refusal:
     place = problem["loc"][1:]
     if not place or problem["type"] == "json_invalid":
         return Refusal(400, "Send a JSON object as the body, with Content-Type: application/json.")
-    if (spec := CompletionRequest.model_fields.get(place[0])) and spec.description and len(place) > 1:
+    field = "max_completion_tokens" if place[0] == "max_new_tokens" else place[0]
+    if (spec := CompletionRequest.model_fields.get(field)) and spec.description and len(place) > 1:
         return Refusal(400, f"{place[0]} must be {spec.description}.", place[0])
     steps = [step for step in place if "[" not in str(step)]  # those with brackets name a union's member
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]

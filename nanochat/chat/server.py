@@ -1,9 +1,8 @@
-"""The chat page and the API's routes. Requests are answered one at a time, in order of arrival."""
+"""The chat page and the API's routes. Whatever takes longer for a longer text runs outside the event loop."""
 
 import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,8 +11,10 @@ from fastapi import Body, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
-from nanochat.chat.engine import Engine
+from nanochat.chat.batcher import Batcher
+from nanochat.chat.engine import Engine, Piece
 from nanochat.chat.guard import PAGE_FILES, Refusal
 from nanochat.chat.responses import Answer, Json
 from nanochat.chat.schema import ChatRequest, CompletionRequest, GenerationRequest, check_ids, explain
@@ -25,43 +26,51 @@ _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; 
 
 def make_app(engine: Engine, defaults: Sampling, stopping: Callable[[], bool]) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    worker, turn, tokenizer = ThreadPoolExecutor(1), asyncio.Lock(), engine.tokenizer
+    batcher, tokenizer = Batcher(engine.model), engine.tokenizer
     card = {"id": engine.name, "object": "model", "created": 0, "owned_by": "you"}
     card |= {"context": engine.model.config.context, "chat": engine.is_chat_model, "sampling": vars(defaults)}
 
-    async def choices(answer: Answer, request: Request) -> AsyncGenerator[Json, None]:
-        async with turn:
-            steps, loop = answer.choices(), asyncio.get_running_loop()
-            while not await request.is_disconnected():
-                if stopping():
-                    raise Refusal(503, "The server was stopped before the reply was finished.", code="server_stopped")
-                if (choice := await loop.run_in_executor(worker, next, steps, None)) is None:
-                    return
-                if choice:
-                    yield choice
+    def write(answer: Answer, request: Request) -> AsyncGenerator[tuple[int, Piece | None], None]:
+        async def check() -> None:
+            if await request.is_disconnected():
+                raise ClientDisconnect
+            if stopping():
+                raise Refusal(503, "The server was stopped before the reply was finished.", code="server_stopped")
+
+        return batcher.write(answer.replies, check)
 
     async def events(answer: Answer, request: Request, with_usage: bool) -> AsyncIterator[str]:
         head = answer.head() | ({"usage": None} if with_usage else {})
+
+        def event(*choices: Json, **more: object) -> str:
+            return f"data: {json.dumps(head | {'choices': choices} | more)}\n\n"
+
+        for opening in answer.openings():
+            yield event(opening)
         try:
-            async with aclosing(choices(answer, request)) as chunks:
-                async for choice in chunks:
-                    yield f"data: {json.dumps(head | {'choices': [choice]})}\n\n"
+            async with aclosing(write(answer, request)) as written:
+                async for index, piece in written:
+                    yield event(answer.chunk(index, piece))
+        except ClientDisconnect:
+            return
         except Refusal as refusal:
             yield f"data: {refusal.body}\n\n"
             return
+        except Exception as error:
+            yield f"data: {_failure(error).body}\n\n"
+            raise
         if with_usage:
-            yield f"data: {json.dumps(head | {'choices': [], 'usage': answer.usage()})}\n\n"
+            yield event(usage=answer.usage())
         yield "data: [DONE]\n\n"
 
     async def respond(asked: GenerationRequest, request: Request) -> Response:
-        answer = Answer(
-            asked.replies(engine, defaults), asked.n or 1, isinstance(asked, ChatRequest), bool(asked.stream)
-        )
+        replies = await asyncio.to_thread(asked.replies, engine, defaults)
+        answer = Answer(replies, asked.n or 1, isinstance(asked, ChatRequest), bool(asked.stream))
         if asked.stream:
             with_usage = bool(asked.stream_options and asked.stream_options.include_usage)
             return _ClosingStream(events(answer, request, with_usage), media_type="text/event-stream")
-        whole = [choice async for choice in choices(answer, request)]
-        return JSONResponse(answer.head() | {"choices": whole, "usage": answer.usage()})
+        written = [each async for each in write(answer, request)]
+        return await asyncio.to_thread(lambda: JSONResponse(answer.whole(written)))
 
     @app.post("/v1/chat/completions")
     async def chat(asked: ChatRequest, request: Request) -> Response:
@@ -87,13 +96,12 @@ def make_app(engine: Engine, defaults: Sampling, stopping: Callable[[], bool]) -
         return {"bos_token": "<|bos|>", "eos_token": "<|assistant_end|>" if engine.is_chat_model else "<|bos|>"}
 
     @app.post("/tokenize")
-    async def tokenize(prompt: Annotated[str, Body()], add_special_tokens: Annotated[bool, Body()] = True) -> Json:
-        special = tokenizer.special.get(prompt)
-        ids = tokenizer.encode_to_array(prompt).tolist() if special is None else [special]
-        return {"tokens": [tokenizer.bos] * add_special_tokens + ids}
+    def tokenize(prompt: Annotated[str, Body()], add_special_tokens: Annotated[bool, Body()] = True) -> Response:
+        ids = engine.encode(prompt)
+        return JSONResponse({"tokens": [tokenizer.bos] * (add_special_tokens and ids[:1] != [tokenizer.bos]) + ids})
 
     @app.post("/detokenize")
-    async def detokenize(tokens: Annotated[list[int], Body(embed=True)]) -> Json:
+    def detokenize(tokens: Annotated[list[int], Body(embed=True)]) -> Json:
         check_ids(engine, tokens, "tokens")
         return {"prompt": tokenizer.decode(tokens)}
 
@@ -122,12 +130,16 @@ async def _refuse(request: Request, error: Exception) -> Response:
         case UserError():
             refusal = Refusal(400, str(error))
         case _:
-            refusal = Refusal(500, f"The server failed ({first_line(error)}). Its terminal shows where.")
+            refusal = _failure(error)
     return refusal.response()
 
 
+def _failure(error: Exception) -> Refusal:
+    return Refusal(500, f"The server failed ({first_line(error)}). Its terminal shows where.")
+
+
 class _ClosingStream(StreamingResponse):
-    """Gives up the model's turn the moment that its client leaves, rather than whenever it is collected."""
+    """Leaves the batch the moment that its client leaves, rather than whenever it is collected."""
 
     async def __call__(self, *arguments: Any) -> None:
         assert isinstance(self.body_iterator, AsyncGenerator)

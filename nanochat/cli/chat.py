@@ -12,7 +12,7 @@ from nanochat.text.conversation import Message
 from nanochat.tracking.terminal import Terminal, plain
 
 if TYPE_CHECKING:
-    from nanochat.chat.engine import Reply
+    from nanochat.chat.engine import Engine, Reply
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,11 +51,17 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
             try:
                 messages = [*asked, {"role": "assistant", "content": _show(engine.chat(asked, sampling), terminal)}]
             except ContextFull:
-                too_long = (
-                    f"This message is too long for the model, which reads {engine.model.config.context:,} tokens."
-                )
-                terminal.complain("This conversation is full. Type /new to start another." if messages else too_long)
+                terminal.complain(_why_it_overflows(engine, asked[-1], sampling))
     return {"model": engine.name, "messages": messages}
+
+
+def _why_it_overflows(engine: "Engine", message: Message, sampling: Sampling) -> str:
+    """A new conversation helps only if the message fits by itself."""
+    try:
+        engine.chat([message], sampling)
+    except ValueError:
+        return f"This message is too long for the model, which reads {engine.model.config.context:,} tokens."
+    return "This conversation is full. Type /new to start another."
 
 
 def _show(reply: "Reply", terminal: Terminal) -> str:

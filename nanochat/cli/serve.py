@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=whole_number, default=8000, metavar="N", help="(default: 8000)")
     parser.add_argument("--allowed-host", action="append", default=[], metavar="NAME", help="a DNS name to answer to")
     parser.add_argument(
-        "--queue", type=whole_number, default=16, metavar="N", help="requests held at once (default: 16)"
+        "--queue", type=whole_number, default=16, metavar="N", help="requests answered at once (default: 16)"
     )
 
 

@@ -5,7 +5,7 @@ import tempfile
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nanochat.config import Sampling
 from nanochat.export.portable import Portable
@@ -93,7 +93,9 @@ def _signature(is_chat_model: bool, no_seed: int) -> "ModelSignature":
         Schema([ColSpec("string")]),
         Array(Object([Property(key, "string") for key in ("role", "content")])),
     )
-    chat = Schema([ColSpec("string", "prompt", required=False), ColSpec(messages, "messages", required=False)])
+    # MLflow makes a list of texts into a table whose column is the number 0, and drops a column that is not declared.
+    columns: dict[Any, Any] = {0: "string", "prompt": "string", "messages": messages}
+    chat = Schema([ColSpec(kind, name, required=False) for name, kind in columns.items()])
     defaults = asdict(Sampling()) | {"seed": no_seed}
     params = [
         ParamSpec(key, "double" if isinstance(value, float) else "long", value) for key, value in defaults.items()

@@ -8,7 +8,7 @@ import torch
 from mlflow.exceptions import MlflowException
 from safetensors.torch import load_file
 
-from nanochat.chat.engine import Engine, Reply
+from nanochat.chat.engine import Engine, Reply, sampling_of
 from nanochat.config import Sampling
 from nanochat.errors import UserError
 from nanochat.model.gpt import GPT, ModelConfig
@@ -27,9 +27,11 @@ class Predictor:
         rows = [row.dropna().tolist() for _, row in model_input.iterrows()]
         try:
             if model_input.columns.empty or any(len(row) != 1 for row in rows):
-                wanted = "either `prompt` or `messages`" if self.engine.is_chat_model else "a text"
+                wanted = "either a text, `prompt` or `messages`" if self.engine.is_chat_model else "a text"
                 raise ValueError(f"Give each row {wanted}.")
-            sampling = Sampling(**{name: value for name, value in params.items() if (name, value) != ("seed", NO_SEED)})
+            sampling = sampling_of(
+                {name: value for name, value in params.items() if (name, value) != ("seed", NO_SEED)}
+            )
             return ["".join(self._reply(given, sampling)) for (given,) in rows]
         except (UserError, ValueError) as error:
             raise MlflowException.invalid_parameter_value(str(error)) from error

@@ -3,9 +3,8 @@
 import codecs
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,50 +17,37 @@ from nanochat.text.calculator import calculate
 from nanochat.text.tokenizer import Tokenizer
 
 
-class Step(NamedTuple):
-    tokens: list[int]  # one for each prompt
-    ended: list[bool]  # whether this token or an earlier one ended the row's turn or document
-    hidden: Tensor  # (B, T, C): of the whole prompts in the first step, and of one token in the others
-
-
 @torch.no_grad()
-def generate(
-    model: GPT,
-    prompts: Sequence[Sequence[int]],
-    sampling: Sampling,
-    tokenizer: Tokenizer | None = None,
-    bias: Callable[[], Tensor] | None = None,
-) -> Iterator[Step]:
-    """With a tokenizer, calculator calls are answered and rows can end. `bias()` is added to each step's logits."""
+def complete(
+    model: GPT, prompts: Sequence[Sequence[int]], sampling: Sampling, tokenizer: Tokenizer | None = None
+) -> list[list[int]]:
+    """With a tokenizer, calculator calls are answered and rows can end."""
     sizes = [len(prompt) for prompt in prompts]
     lengths = torch.tensor(sizes, device=model.device) if len(set(sizes)) > 1 else None
     tokens = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True).to(model.device)
     cache = KVCache(len(prompts), tokens.size(1) + sampling.max_tokens, model.device)
-    rows, generator = [_Row(tokenizer) for _ in prompts], torch.Generator(model.device)
-    generator.seed() if sampling.seed is None else generator.manual_seed(sampling.seed)
+    rows, generator = [Row(tokenizer) for _ in prompts], generator_for(sampling, model.device)
     for _ in range(sampling.max_tokens):
         with torch.compiler.set_stance("force_eager"):  # each new shape would compile again
             hidden = model(tokens, cache, lengths)
         last = hidden[:, -1] if lengths is None else hidden[torch.arange(len(prompts)), lengths - 1]
-        logits = model.logits(last)
-        drawn = choose(logits + bias() if bias else logits, sampling, generator).tolist()
+        drawn = choose(model.logits(last), sampling, generator).tolist()
         chosen = [row.take(token) for row, token in zip(rows, drawn, strict=True)]
-        yield Step(chosen, [row.ended for row in rows], hidden)
         if all(row.ended for row in rows):
-            return
+            break
         tokens, lengths = torch.tensor(chosen, device=model.device)[:, None], None
-
-
-def complete(
-    model: GPT, prompts: Sequence[Sequence[int]], sampling: Sampling, tokenizer: Tokenizer | None = None
-) -> list[list[int]]:
-    steps = [(tokens, ended) for tokens, ended, _ in generate(model, prompts, sampling, tokenizer)]
-    return [[tokens[row] for tokens, ended in steps if not ended[row]] for row in range(len(prompts))]
+    return [row.tokens for row in rows]
 
 
 def greedy(model: GPT, prompts: Sequence[Sequence[int]], count: int) -> list[list[int]]:
     """Exactly `count` likeliest tokens for each prompt."""
     return complete(model, prompts, Sampling(temperature=0, max_tokens=count))
+
+
+def generator_for(sampling: Sampling, device: torch.device) -> torch.Generator:
+    generator = torch.Generator(device)
+    generator.seed() if sampling.seed is None else generator.manual_seed(sampling.seed)
+    return generator
 
 
 def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
@@ -75,15 +61,22 @@ def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Te
     return ids.gather(1, torch.multinomial(chances, 1, generator=generator))[:, 0]
 
 
-class _Row:
+class Row:
+    """What follows one prompt, up to the token that ends the turn or document."""
+
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer, self.ended = tokenizer, False
+        self.tokens: list[int] = []
         self._call: list[int] | None = None
         self._forced: deque[int] = deque()
 
     def take(self, drawn: int) -> int:
-        if (tokenizer := self._tokenizer) is None:
-            return drawn
+        token = drawn if self._tokenizer is None else self._with_calls(drawn, self._tokenizer)
+        if not self.ended:
+            self.tokens.append(token)
+        return token
+
+    def _with_calls(self, drawn: int, tokenizer: Tokenizer) -> int:
         token, special = self._forced.popleft() if self._forced else drawn, tokenizer.special
         self.ended |= token in (tokenizer.bos, special["<|assistant_end|>"])
         if token == special["<|python_start|>"]:

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import http.client
 import io
 import json
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import get_args
 
@@ -24,7 +26,6 @@ import nanochat
 from helpers import free_port, server_process, wait_for
 from nanochat.chat import guard, schema
 from nanochat.config import Sampling
-from nanochat.model import generate
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 AUTH = {"Authorization": f"Bearer {KEY}"}
@@ -109,8 +110,9 @@ def test_refusals_say_why(server, request_, status, words):
         ({"logit_bias": {"1": 101}}, "logit_bias.1"),
         ({"presence_penalty": 3}, "presence_penalty"),
         ({"stop": ""}, "stop"),
-        ({"top_k": -1}, "top_k"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"top_k": -2}, "top_k"),
+        ({"max_tokens": -2}, "max_tokens"),
+        ({"max_new_tokens": 0}, "max_new_tokens"),
         ({"min_p": 0.1}, "min_p"),
         ({"stream_options": {"include_obfuscation": True}}, "stream_options.include_obfuscation"),
         (CHAT | {"max_tokens": 0}, "max_tokens"),
@@ -268,7 +270,7 @@ def test_prompts_may_be_listed_and_may_be_token_ids(server, engine):
     def texts(prompt, **more):
         answer = server.client.completions.create(prompt=prompt, model="tiny", max_tokens=8, **{"seed": 1} | more)
         assert [choice.index for choice in answer.choices] == list(range(len(answer.choices)))
-        return [(choice.text, choice.logprobs) for choice in answer.choices]
+        return [(choice.text, choice.logprobs and choice.logprobs.tokens) for choice in answer.choices]
 
     ids, bos = engine.tokenizer.encode("A kite is"), engine.tokenizer.bos
     kite, tea = texts("A kite is", logprobs=0), texts("tea", logprobs=0)
@@ -345,7 +347,7 @@ def test_ctrl_c_tells_each_client_and_prints_no_traceback(cli, roomy_store):
     process = cli.spawn(*serve_command("tiny", roomy_store, port))
     process.wait_for_output("Limits")
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
-    streams = [client.completions.create(stream=True, **asked) for _ in ("writing", "waiting")]
+    streams = [client.completions.create(stream=True, **asked) for _ in range(2)]
     next(streams[0])
     process.send_signal(signal.SIGINT)
     for stream in streams:
@@ -413,13 +415,64 @@ def test_generation_stops_when_its_client_leaves(server, stream):
         body = {"prompt": "tea", "max_tokens": tokens, "temperature": 0, "stream": stream}
         with contextlib.suppress(requests.Timeout):
             requests.post(f"{server.url}/v1/completions", json=body, headers=AUTH, stream=True, timeout=0.05).close()
-        assert post(server, prompt="tea", max_tokens=1).ok  # which waits for its turn
+        assert post(server, prompt="tea", max_tokens=1).ok
         return sum(server.process.cpu_times()[:2]) - before
 
     before = sum(server.process.cpu_times()[:2])
     assert post(server, prompt="tea", max_tokens=800, temperature=0).json()["usage"]["completion_tokens"] == 800
     work_of_800 = sum(server.process.cpu_times()[:2]) - before
     assert cpu_s_to_leave_and_ask_again(8000) < 2 * work_of_800
+
+
+ENDLESS = GREEDY | {"prompt": "a", "max_tokens": 8000, "n": 100, "logit_bias": {A: 100}}
+
+
+def test_a_short_request_is_answered_while_a_long_one_is_written(server):
+    alone = post(server, prompt="tea", **GREEDY).json()["choices"]
+    with post(server, **ENDLESS, stream=True) as long:
+        next(lines := long.iter_lines())
+        assert post(server, prompt="tea", **GREEDY).json()["choices"] == alone
+        assert json.loads(next(filter(None, lines)).removeprefix(b"data: "))["choices"][0]["finish_reason"] is None
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_clients_that_leave_a_full_server_free_their_places_while_another_goes_on(server, stream):
+    def join():
+        connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+        body = json.dumps(ENDLESS | {"stream": stream})
+        connection.request("POST", "/v1/completions", body, AUTH | {"Content-Type": "application/json"})
+        return contextlib.closing(connection)
+
+    def status():
+        return post(server, prompt="tea", max_tokens=1).status_code
+
+    wait_for(lambda: status() == 200)
+    with post(server, **ENDLESS, stream=True):
+        with contextlib.ExitStack() as others:
+            wait_for(lambda: others.enter_context(join()) and status() == 429, "the server to fill")
+        wait_for(lambda: status() == 200, "a free place", 20)
+
+
+def test_a_templated_prompt_is_its_special_tokens_but_a_message_stays_text(server, engine):
+    template = "<|bos|><|user_start|>{}<|user_end|><|assistant_start|>".format
+    chatty, question = replace(engine, is_chat_model=True), "What is 3 plus 4?"
+    tokens = chatty.chat([{"role": "user", "content": question}], Sampling()).prompt
+    as_text, as_ids = (post(server, prompt=each, **GREEDY).json() for each in (template(question), tokens))
+    assert (as_text["choices"], as_text["usage"]) == (as_ids["choices"], as_ids["usage"])
+    assert post(server, "../tokenize", prompt=template(question)).json()["tokens"] == tokens
+    for each, ours in ((engine, 1), (chatty, 4)):
+        read = each.chat([{"role": "user", "content": template(question)}], Sampling()).prompt
+        assert sum(token >= engine.tokenizer.bos for token in read) == ours
+
+
+def test_a_limit_of_minus_one_is_none(server, engine):
+    def answer(**asked):
+        return post(server, **{"prompt": "a", "seed": 1, "max_tokens": 8} | asked).json()
+
+    assert answer(top_k=-1)["choices"] == answer(top_k=0)["choices"] != answer()["choices"]
+    for name in ("max_tokens", "max_completion_tokens"):
+        (reply,) = schema.CompletionRequest(prompt="a", **{name: -1}).replies(engine, Sampling())
+        assert len(reply.prompt) + reply.sampling.max_tokens == 8192
 
 
 def test_the_terminal_holds_a_conversation(server, cli, monkeypatch):
@@ -430,12 +483,13 @@ def test_the_terminal_holds_a_conversation(server, cli, monkeypatch):
 
 def test_the_terminal_marks_a_cut_reply_and_says_when_the_conversation_is_full(cli, monkeypatch):
     cli.train(num_iterations=1)
-    monkeypatch.setattr(generate, "choose", lambda *arguments: torch.tensor([A]))
-    monkeypatch.setattr(sys, "stdin", io.StringIO(f"{'z' * 40}\na\nb\n"))
+    monkeypatch.setattr("nanochat.chat.engine.choose", lambda *arguments: torch.tensor([A]))
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"{'z' * 40}\na\n{'z' * 40}\nb\n"))
     said = cli("chat", "--model", "tiny", "--max-tokens", 2).err
     assert said.index("too long") < said.index("cut off at --max-tokens 2") < said.index("This conversation is full")
+    assert said.count("too long") == 2
 
-    monkeypatch.setattr(generate, "choose", lambda *arguments: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr("nanochat.chat.engine.choose", lambda *arguments: signal.raise_signal(signal.SIGINT))
     result = cli("chat", "--json", "--model", "tiny", "--prompt", "a")
     assert result.json["finish_reason"] == "interrupted" and "You stopped this reply" in result.err
 

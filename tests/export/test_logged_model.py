@@ -73,7 +73,11 @@ def test_a_chat_model_in_a_folder_takes_a_prompt_or_messages(cli):
     model, ours, asked = mlflow.pyfunc.load_model("out"), nanochat.load("chat"), exchange("a", "b") + exchange("e", "")
     replies = [ours.chat(asked[:count], **GREEDY) for count in (1, 3)]
     assert model.predict({"prompt": "a"}, GREEDY) + model.predict({"messages": asked[:3]}, GREEDY) == replies
-    for wrong in (["a"], {"prompt": "a", "messages": asked[:3]}):
+    assert model.predict(["a", "e"], GREEDY) == [replies[0], ours.chat(asked[2:3], **GREEDY)]
+    briefed = [[{"role": role, "content": "b"}, asked[0]] for role in ("developer", "system")]
+    unlimited = {"seed": 1, "top_k": -1, "max_tokens": -1}
+    assert model.predict({"messages": briefed[0]}, unlimited) == [ours.chat(briefed[1], seed=1, top_k=0)]
+    for wrong in ({"question": "a"}, {"prompt": "a", "messages": asked[:3]}):
         with pytest.raises(mlflow.MlflowException, match="either"):
             model.predict(wrong)
 
@@ -153,5 +157,7 @@ print(json.dumps(mlflow.pyfunc.load_model("models:/tiny-chat@best").predict({{"m
         answer = requests.post(f"{url}/invocations", json={"inputs": {"prompt": "a"}, "params": GREEDY})
         assert answer.json() == {"predictions": [expected]}
         assert requests.post(f"{url}/invocations", json={"messages": asked, **GREEDY}).json() == [expected]
+        answer = requests.post(f"{url}/invocations", json={"inputs": ["a", "a"], "params": GREEDY})
+        assert answer.json() == {"predictions": [expected] * 2}
         refused = requests.post(f"{url}/invocations", json={"messages": exchange("a", "b")})
         assert refused.status_code == 400 and "last message" in refused.text
