@@ -162,7 +162,7 @@ class Draft:
         return [Logprob(token, offset, *each) for token, *each in zip(tokens, own, tops, strict=True)]
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def next_logits(model: GPT, drafts: Sequence[Draft]) -> Tensor:
     """One pass, (B, T, V): for one draft, or for several that have read their prompts."""
     hidden = read(model, [draft.next_tokens() for draft in drafts], [draft.cache for draft in drafts])

@@ -11,7 +11,7 @@ from nanochat.model.cache import KVCache
 from nanochat.model.gpt import GPT, Linear
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def read(model: GPT, tokens: Sequence[Sequence[int]], caches: Sequence[KVCache]) -> Tensor:
     """Continues each one-row cache by its row of tokens: (B, T) -> (B, T, C)."""
     cache = caches[0] if len(caches) == 1 else cast(KVCache, _Caches(caches))
