@@ -18,10 +18,10 @@ def val_bpb_at(step):
 
 
 class WrittenRun:
-    def __init__(self, name, steps=20, eval_every=5, ago_s=86400, first_step=0, **record):
+    def __init__(self, name, steps=20, eval_every=5, ago_s=86400, first_step=0, settings=None, **record):
         self.run, self.now = Run(LocalStore(home()), name), time.time() - ago_s
         self.steps, self.eval_every, self.first_step = steps, eval_every, first_step
-        experiment = Experiment(num_iterations=steps)
+        experiment = Experiment(num_iterations=steps, **settings or {})
         record |= {"experiment": asdict(experiment) | {"first_step": first_step}, "plan": asdict(make_plan(experiment))}
         self.run.create(created=self.now + 4, source="text", **record)
 

@@ -2,13 +2,19 @@
 const $ = (id) => document.getElementById(id);
 const SAMPLING = ["temperature", "top_k", "top_p", "max_tokens", "seed"];
 const POLL_MS = 3000;
+const PATIENCE_MS = 10000;
+const KEPT = "nanochat-chat-"; // in localStorage, before a conversation's id
 const AWAY = "The server is not answering. Start nanochat serve again, and this page will reconnect.";
+const SILENT = "The server is not responding. It may be busy or suspended: check its terminal. This page keeps waiting.";
 const NEEDS_KEY = "The API key is missing or wrong. Enter the server's NANOCHAT_API_KEY under Settings.";
 const FULL = "This conversation is full. Press New chat to start another.";
 const LOST = "This reply was cut off, because the connection to the server was lost.";
+const LEFT = "This reply was cut off, because the page was reloaded or closed.";
+const STOPPED = "You stopped this reply.";
 
-let turns = []; // each has a question, a reply, and a mark that says why the reply is not whole
-let running = null; // the AbortController of the reply that is being written
+// Each turn has a question, a reply, and a mark that says why the reply is not whole.
+let chat = { turns: [] };
+let running = null; // the reply that is being written: its turn, elements and controller, and when it last grew
 let context = Infinity;
 
 class Refusal extends Error {
@@ -18,24 +24,102 @@ class Refusal extends Error {
   }
 }
 
-// Each tab keeps its own conversation, and a new tab starts from the latest. The key never outlives its tab.
-function save() {
-  const fields = Object.fromEntries([...SAMPLING, "message"].map((id) => [id, $(id).value]));
+function storing(write) {
   try {
-    sessionStorage.setItem("nanochat-key", $("key").value);
-    for (const storage of [sessionStorage, localStorage]) storage.setItem("nanochat", JSON.stringify({ turns, fields }));
+    write();
   } catch {
-    $("problem").textContent ||= "This browser is not storing the conversation, so a reload will clear it.";
+    $("problem").textContent ||= "This browser is not storing the conversation. If it is full, delete some under Chats.";
   }
+}
+
+// Each tab has its own conversation, and a new tab starts from the latest. The key never outlives its tab.
+function save(storages = ["sessionStorage", "localStorage"]) {
+  const fields = Object.fromEntries([...SAMPLING, "message"].map((id) => [id, $(id).value]));
+  storing(() => {
+    sessionStorage.setItem("nanochat-key", $("key").value);
+    for (const name of storages) window[name].setItem("nanochat", JSON.stringify({ ...chat, fields }));
+  });
+}
+
+// Puts the conversation under Chats. If another tab has continued it meanwhile, the two part ways.
+function keep() {
+  storing(() => {
+    const kept = JSON.parse(localStorage.getItem(KEPT + chat.id)), turns = chat.turns.filter((turn) => turn.reply);
+    if (!turns.length || JSON.stringify(turns) === JSON.stringify(kept?.turns)) return;
+    const time = Date.now(), id = kept && kept.time === chat.time ? chat.id : `${time}-${Math.random()}`;
+    localStorage.setItem(KEPT + id, JSON.stringify({ id, time, turns }));
+    Object.assign(chat, { id, time });
+  });
+  save();
 }
 
 function restore() {
   const saved = JSON.parse(sessionStorage.getItem("nanochat") ?? localStorage.getItem("nanochat"));
+  const { fields, ...conversation } = saved ?? { fields: {}, turns: [] };
   $("key").value = sessionStorage.getItem("nanochat-key") ?? "";
-  if (!saved) return;
-  for (const [id, value] of Object.entries(saved.fields)) $(id).value = value;
-  turns = saved.turns;
-  for (const turn of [...turns]) settle(turn, show(turn));
+  for (const [id, value] of Object.entries(fields)) $(id).value = value;
+  display(conversation);
+  if (chat.turns.length && !chat.id) keep(); // an earlier release stored it
+  else save(["sessionStorage"]);
+}
+
+function display(conversation) {
+  chat = conversation;
+  $("log").replaceChildren();
+  for (const turn of [...chat.turns]) settle(turn, show(turn));
+}
+
+function switchTo(conversation) {
+  end(STOPPED);
+  display(conversation);
+  $("problem").textContent = "";
+  $("undoable").hidden = true;
+  openPanel(null);
+  $("message").focus();
+  save();
+}
+
+function offerUndo(done, undo) {
+  $("done").textContent = done;
+  $("undoable").hidden = false;
+  $("undo").onclick = undo;
+}
+
+function listChats() {
+  const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
+  const keys = Object.keys(localStorage).filter((key) => key.startsWith(KEPT));
+  const rows = keys.map((key) => JSON.parse(localStorage.getItem(key))).sort((a, b) => b.time - a.time).map((kept) => {
+    const row = make("div"), title = kept.turns[0].question.slice(0, 200);
+    const open = () => switchTo(kept.id === chat.id ? chat : kept);
+    row.append(
+      make("button", { textContent: title, ariaCurrent: kept.id === chat.id, onclick: open }),
+      make("time", { textContent: new Date(kept.time).toLocaleString([], { dateStyle: "short", timeStyle: "short" }) }),
+      make("button", { textContent: "Delete", onclick: () => remove(kept) }),
+    );
+    return row;
+  });
+  $("chats").replaceChildren(...rows);
+}
+
+function remove(kept) {
+  const removed = kept.id === chat.id ? chat : kept;
+  if (removed === chat) switchTo({ turns: [] });
+  localStorage.removeItem(KEPT + kept.id);
+  save(); // the copy that a new tab starts from may be of this one
+  openPanel("chats");
+  offerUndo("The conversation was deleted.", () => {
+    switchTo(removed);
+    keep();
+  });
+}
+
+function openPanel(id) {
+  for (const button of document.querySelectorAll("[aria-controls]")) {
+    const panel = $(button.getAttribute("aria-controls"));
+    panel.hidden = panel.id !== id;
+    button.ariaExpanded = !panel.hidden;
+  }
+  if (id === "chats") storing(listChats);
 }
 
 async function api(path, options = {}) {
@@ -50,14 +134,15 @@ async function api(path, options = {}) {
 async function describeModel() {
   let status, failure;
   try {
-    const [model] = (await (await api("models")).json()).data;
+    const [model] = (await (await api("models", { signal: AbortSignal.timeout(PATIENCE_MS) })).json()).data;
     $("model").textContent = model.id;
     context = model.context;
     for (const name of SAMPLING) $(name).placeholder = model.sampling[name] ?? "random";
     status = model.chat ? "" : "This is a base model: it continues text, and has not learnt to chat.";
+    if (running && Date.now() - running.heard > PATIENCE_MS) status = SILENT;
   } catch (error) {
     failure = error;
-    status = error instanceof Refusal ? error.message : AWAY;
+    status = error instanceof Refusal ? error.message : error.name === "TimeoutError" ? SILENT : AWAY;
   }
   if ($("status").textContent !== status) $("status").textContent = status; // a screen reader would repeat it
   return failure;
@@ -84,7 +169,7 @@ function settle(turn, [question, reply]) {
     if (turn.mark) add("p", "mark", turn.mark);
     return;
   }
-  turns.pop();
+  chat.turns.pop();
   question.remove();
   reply.remove();
   $("message").value = [turn.question, $("message").value].filter(Boolean).join("\n");
@@ -112,18 +197,22 @@ function sampling() {
   return Object.fromEntries(SAMPLING.filter((name) => $(name).value).map((name) => [name, Number($(name).value)]));
 }
 
+const post = (asked, signal) => api("chat/completions", { method: "POST", body: JSON.stringify(asked), signal });
+
 // Writes the reply as it comes, and returns its mark.
-async function receive(turn, element, signal) {
-  const messages = turns.flatMap((each) => [
+async function receive(reply) {
+  const { turn, elements: [, element], controller: { signal } } = reply;
+  const messages = chat.turns.flatMap((each) => [
     { role: "user", content: each.question },
     { role: "assistant", content: each.reply },
   ]);
   const asked = { messages: messages.slice(0, -1), stream: true, stream_options: { include_usage: true } };
-  const body = JSON.stringify({ ...asked, ...sampling() });
   let finish, usage;
-  for await (const chunk of chunks(await api("chat/completions", { method: "POST", body, signal }))) {
-    if (chunk.error) return LOST;
+  for await (const chunk of chunks(await post({ ...asked, ...sampling() }, signal))) {
+    if (chunk.error) return chunk.error.code === "server_stopped" ? LOST : chunk.error.message;
     if (chunk.model !== $("model").textContent) await describeModel();
+    signal.throwIfAborted();
+    reply.heard = Date.now();
     const following = $("log").scrollHeight - $("log").scrollTop - $("log").clientHeight < 80;
     element.textContent = turn.reply += chunk.choices[0]?.delta.content ?? "";
     if (following) $("log").scrollTop = $("log").scrollHeight;
@@ -134,13 +223,26 @@ async function receive(turn, element, signal) {
   return usage.total_tokens >= context ? FULL : `This reply was cut off at “${label("max_tokens")}” in Settings.`;
 }
 
-function explain(refusal) {
-  if (refusal.code === "context_length_exceeded" || refusal.status === 413) {
+const overflows = (error) => error.code === "context_length_exceeded" || error.status === 413;
+
+// A new chat helps only if the message fits by itself. The server says so before it reads anything.
+async function fitsAlone(content, signal) {
+  try {
+    await (await post({ messages: [{ role: "user", content }], max_tokens: 1, stream: true }, signal)).body.cancel();
+  } catch (error) {
+    return !overflows(error);
+  }
+  return true;
+}
+
+async function explain(refusal, { turn, controller }) {
+  if (overflows(refusal)) {
+    const isFull = chat.turns.length > 1 && (await fitsAlone(turn.question, controller.signal));
     const tooLong = `This message is too long for the model, which reads ${context} tokens. Shorten it.`;
-    return turns.length > 1 ? `${FULL} Your message will stay in the box.` : tooLong;
+    return isFull ? `${FULL} Your message will stay in the box.` : tooLong;
   }
   if (![...SAMPLING, "key"].includes(refusal.field)) return refusal.message;
-  $("settings").open = true;
+  openPanel("settings");
   $(refusal.field).focus();
   if (refusal.field === "key") return "Your message was not sent.";
   const problem = refusal.message.replace(/: Input should be a valid integer.*/, " must be a whole number.");
@@ -148,42 +250,55 @@ function explain(refusal) {
 }
 
 async function send() {
-  const turn = { question: $("message").value, reply: "", mark: LOST };
-  const elements = show(turn), controller = (running = new AbortController());
-  let problem = "";
-  turns.push(turn);
-  $("send").textContent = "Stop";
+  const turn = { question: $("message").value, reply: "", mark: LEFT }; // the mark that a crashed tab leaves behind
+  const reply = { turn, elements: show(turn), controller: new AbortController(), heard: Date.now() };
+  let mark = LOST, problem = "Your message was not answered. It is back in the box.";
+  chat.turns.push(turn);
+  setRunning(reply);
   $("message").value = $("problem").textContent = "";
+  $("undoable").hidden = true;
   save();
   try {
-    turn.mark = await receive(turn, elements[1], controller.signal);
-    if (!turn.reply) problem = turn.mark === FULL ? FULL : "There was no reply. Send your message again.";
+    mark = await receive(reply);
+    if (mark !== LOST) problem = mark || "There was no reply. Send your message again.";
   } catch (error) {
-    turn.mark = controller.signal.aborted ? "You stopped this reply." : LOST;
     if (error instanceof Refusal) {
       await describeModel(); // the server may have restarted with another model
-      problem = explain(error);
-    } else if (!turn.reply && turn.mark === LOST) problem = "Your message was not answered. It is back in the box.";
+      problem = await explain(error, reply);
+    }
   }
-  running = null;
-  $("send").textContent = "Send";
-  if (!turns.includes(turn)) return; // New chat has cleared it
-  $("problem").textContent = problem;
-  settle(turn, elements);
-  save();
-  if (turn.mark === LOST) describeModel();
+  if (running !== reply) return; // the user has ended it
+  if (!turn.reply) $("problem").textContent = problem;
+  end(mark);
+  describeModel();
+}
+
+function end(mark) {
+  if (!running) return;
+  const { turn, elements, controller } = running;
+  setRunning(null);
+  controller.abort();
+  settle(Object.assign(turn, { mark }), elements);
+  keep();
+  if (!$("chats").hidden) openPanel("chats");
+  if ($("settings").contains(document.activeElement)) document.activeElement.scrollIntoView({ block: "nearest" });
+}
+
+// Stop and Send are two buttons, so that a click which comes too late for one cannot land on the other.
+function setRunning(reply) {
+  running = reply;
+  if (document.activeElement === $("stop")) $("message").focus();
+  $("stop").hidden = !reply;
+  $("send").ariaDisabled = Boolean(reply);
 }
 
 $("composer").addEventListener("submit", (event) => {
   event.preventDefault();
   $("message").focus();
-  if (running) running.abort();
-  else if ($("message").value.trim()) send();
+  if (!running && $("message").value.trim()) send();
 });
-// The second half of a double click would undo the first.
-$("send").addEventListener("click", (event) => {
-  if (event.detail < 2) return;
-  event.preventDefault();
+$("stop").addEventListener("click", () => {
+  end(STOPPED);
   $("message").focus();
 });
 $("message").addEventListener("keydown", (event) => {
@@ -191,27 +306,29 @@ $("message").addEventListener("keydown", (event) => {
   const breaksLine = event.shiftKey || (matchMedia("(pointer: coarse)").matches && !event.ctrlKey && !event.metaKey);
   if (event.key !== "Enter" || event.isComposing || breaksLine) return;
   event.preventDefault();
-  if (!running) $("composer").requestSubmit();
+  $("composer").requestSubmit();
 });
-$("message").addEventListener("pointerdown", () => ($("settings").open = false));
+$("message").addEventListener("pointerdown", () => openPanel(null));
 $("new").addEventListener("click", () => {
-  if (turns.at(-1)?.reply === "") settle(turns.at(-1), [...$("log").children].slice(-2));
-  running?.abort();
-  turns = [];
-  $("log").replaceChildren();
-  $("problem").textContent = "";
-  $("message").focus();
-  save();
+  const before = chat;
+  if (!before.turns.length) return $("message").focus(); // a second click must not take Undo away
+  switchTo({ turns: [] });
+  if (before.turns.length) offerUndo("The conversation is kept under Chats.", () => switchTo(before));
   describeModel();
 });
+for (const button of document.querySelectorAll("[aria-controls]")) {
+  const id = button.getAttribute("aria-controls");
+  button.addEventListener("click", () => openPanel($(id).hidden ? id : null));
+}
 document.addEventListener("keydown", (event) => {
-  if (event.key !== "Escape" || !$("settings").open) return;
-  $("settings").open = false;
+  if (event.key !== "Escape") return;
+  openPanel(null);
   $("message").focus();
 });
-document.addEventListener("input", save);
-document.addEventListener("visibilitychange", () => running && save());
-addEventListener("pagehide", () => running && save());
+document.addEventListener("input", () => save());
+document.addEventListener("visibilitychange", () => running && keep());
+// A browser may drop the connection before it hides the page, and a phone's sends only the second event.
+for (const leaving of ["beforeunload", "pagehide"]) addEventListener(leaving, () => end(LEFT));
 $("key").addEventListener("change", describeModel);
 
 try {
@@ -220,6 +337,6 @@ try {
   $("problem").textContent = "This browser did not give back the earlier conversation.";
 }
 describeModel().then((error) => {
-  if (error?.field === "key") $("settings").open = true;
+  if (error?.field === "key") openPanel("settings");
   setTimeout(watchServer, POLL_MS);
 });

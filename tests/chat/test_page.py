@@ -1,12 +1,12 @@
 """The chat page in Chromium, against real servers."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
 
 import pytest
-import requests
 from playwright.sync_api import expect, sync_playwright
 from servers import KEY, serve_command, with_key
 
@@ -42,13 +42,12 @@ class Server:
         self.process.wait()
 
     @contextlib.contextmanager
-    def busy(self):
-        """Another client has the model, so that no token of ours comes."""
-        asked = {"prompt": "a", "n": 100, "max_tokens": 8000, "logit_bias": {97: 100}, "stream": True}
-        with requests.post(f"{self.url}/v1/completions", json=asked, stream=True) as response:
-            lines = response.iter_lines()
-            next(lines)
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
             yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
 
 @pytest.fixture
@@ -81,9 +80,13 @@ def ask(page, text):
     expect(replies).to_have_count(before + 1)
 
 
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
 def choose(page, label, value):
     if not page.get_by_label(label).is_visible():
-        page.click("summary")
+        press(page, "Settings")
     page.get_by_label(label).fill(value)
     page.keyboard.press("Escape")
     expect(page.get_by_label(label)).to_be_hidden()
@@ -146,26 +149,28 @@ def test_a_full_context_is_called_that_and_the_message_is_kept(page, server, cli
     choose(page, "Most tokens", "100")
     ask(page, "tea")
     expect(page.locator(".mark")).to_contain_text("This conversation is full")
+    send(page, "z" * 100)
+    expect(page.locator("#problem")).to_contain_text("too long for the model")
     send(page, "more")
     expect(page.locator("#notice")).to_contain_text("This conversation is full")
     page.click("#new")
     expect(page.locator("#message")).to_have_value("more")
 
 
-@pytest.mark.parametrize("leave", ["#send", "#new", "reload"])
-def test_a_question_without_a_reply_returns_beside_what_was_typed_since(page, server, leave):
-    with server.busy():
-        send(page, "first")
-        expect(page.locator("#send")).to_have_text("Stop")
-        page.keyboard.type("second")
-        page.reload() if leave == "reload" else page.click(leave)
-        expect(page.locator("#send")).to_have_text("Send")
-        expect(page.locator("#message")).to_have_value("first\nsecond")
-        expect(page.locator("main *")).to_have_count(0)
+@pytest.mark.parametrize("leave", ["#stop", "#new", "reload"])
+def test_a_question_without_a_reply_returns_beside_what_was_typed_since(page, leave):
+    page.route("**/chat/completions", lambda route: None)  # it is never answered
+    send(page, "first")
+    expect(page.locator("#stop")).to_be_visible()
+    page.keyboard.type("second")
+    page.reload() if leave == "reload" else page.click(leave)
+    expect(page.locator("#stop")).to_be_hidden()
+    expect(page.locator("#message")).to_have_value("first\nsecond")
+    expect(page.locator("main *")).to_have_count(0)
 
 
 def test_a_double_click_sends_once_and_cancels_nothing(page, server):
-    with server.busy():
+    with server.frozen():
         page.fill("#message", "twice")
         page.dblclick("#send")
         expect(page.locator("#message")).to_be_focused()
@@ -192,7 +197,7 @@ def test_a_reload_keeps_the_conversation_the_settings_the_key_and_the_draft(page
     begun = page.inner_text(".writing")
     page.reload()
     assert page.locator(".assistant").last.inner_text().startswith(begun)
-    expect(page.locator(".mark").last).to_contain_text("cut off, because the connection")
+    expect(page.locator(".mark").last).to_contain_text("cut off, because the page was reloaded")
 
     other = page.context.new_page()
     other.goto(server.url)
@@ -200,6 +205,90 @@ def test_a_reload_keeps_the_conversation_the_settings_the_key_and_the_draft(page
     other.click("#new")
     page.reload()
     expect(page.locator(".user")).to_have_count(2)
+
+
+def new_tab(page):
+    (other := page.context.new_page()).goto(page.url)
+    return other
+
+
+def listed(page):
+    press(page, "Chats")
+    return page.locator("#chats button:first-child")
+
+
+def test_new_chat_and_delete_can_be_undone_and_a_title_is_text(page):
+    ask(page, "<b>tea</b>")
+    shown = page.inner_text("main")
+    page.dblclick("#new")
+    expect(page.locator(".user")).to_have_count(0)
+    press(page, "Undo")
+    assert page.inner_text("main") == shown
+    expect(listed(page)).to_have_text(["<b>tea</b>"])
+    press(page, "Delete")
+    assert "tea" not in page.evaluate("JSON.stringify([localStorage, sessionStorage])")
+    press(page, "Undo")
+    assert page.inner_text("main") == shown
+    expect(listed(page)).to_have_text(["<b>tea</b>"])
+
+
+def test_each_tab_has_its_own_conversation_and_each_is_kept_when_the_tabs_are_closed(page):
+    untouched = new_tab(page)
+    ask(page, "tea")
+    twin = new_tab(page)
+    ask(twin, "with milk")
+    for tab, questions in ((untouched, []), (page, ["tea"])):
+        tab.reload()
+        assert tab.locator(".user").all_inner_texts() == questions
+    ask(page, "with lemon")
+    twin.click("#new")
+    ask(twin, "kites")
+    twin.close()
+
+    later = new_tab(page)
+    for place, questions in enumerate([["kites"], ["tea", "with lemon"], ["tea", "with milk"]]):
+        expect(chats := listed(later)).to_have_count(3)
+        chats.nth(place).click()
+        expect(later.locator(".user")).to_have_text(questions)
+
+
+def test_a_conversation_that_an_earlier_release_stored_opens_and_is_kept(page):
+    stored = {"turns": [{"question": "old", "reply": "tea", "mark": ""}], "fields": {"seed": "7", "message": "draft"}}
+    page.evaluate("text => localStorage.setItem('nanochat', text)", json.dumps(stored))
+    tab = new_tab(page)
+    assert (tab.inner_text(".assistant"), tab.input_value("#message")) == ("tea", "draft")
+    tab.click("#new")
+    expect(listed(new_tab(page))).to_have_text(["old"])
+
+
+def test_a_click_on_stop_that_comes_too_late_sends_nothing(page, server):
+    with server.frozen():
+        send(page, "tea")
+        page.keyboard.type("a draft")
+        stop = page.get_by_role("button", name="Stop").bounding_box()
+    expect(page.locator(".assistant:not(.writing)")).to_have_count(1)
+    page.mouse.click(stop["x"] + stop["width"] / 2, stop["y"] + stop["height"] / 2)
+    assert (page.input_value("#message"), page.locator(".user").count()) == ("a draft", 1)
+
+
+def test_a_frozen_server_is_reported_and_its_reply_still_comes(page, server):
+    with server.frozen():
+        send(page, "tea")
+        expect(page.locator("#notice")).to_contain_text("not responding", timeout=30_000)
+    expect(page.locator(".assistant:not(.writing)")).to_have_count(1)
+    expect(page.locator("#notice")).not_to_contain_text("not responding")
+
+
+@pytest.mark.parametrize("page", [{"viewport": {"width": 360, "height": 300}}], indirect=True, ids=["short"])
+def test_on_a_short_screen_a_setting_and_its_error_both_show(page):
+    choose(page, "Seed", "1.5")
+    send(page, "tea")
+    expect(page.locator("#problem")).to_have_text("Seed must be a whole number.")
+    uncovered = """element => {
+        const { left, right, top, bottom } = element.getBoundingClientRect();
+        return [[left + 2, top + 2], [right - 2, bottom - 2]].every(at => document.elementFromPoint(...at) === element)
+    }"""
+    assert page.locator("#problem").evaluate(uncovered) and page.locator("#seed").evaluate(uncovered)
 
 
 def test_errors_use_the_pages_labels(page):
@@ -223,7 +312,7 @@ def test_on_a_phone_enter_breaks_the_line_and_everything_fits(page):
     page.tap("#send")
     expect(page.locator(".assistant:not(.writing)")).to_have_count(1)
     assert page.inner_text(".user") == "w" * 80 + "\ntwo"
-    page.tap("summary")
+    page.get_by_role("button", name="Settings").tap()
     for element in page.locator("body *:visible").all():
         box = element.bounding_box()
         assert 0 <= box["x"] <= box["x"] + box["width"] <= 320 and box["y"] + box["height"] <= 568

@@ -62,7 +62,7 @@ def test_pip_installs_a_working_command(cli, tracking, repository, environments,
     run(environments / "bin/nanochat", "export", "exported", "--model", "demo", "--format", "hf")
     run(environments / "bin/python", "-m", "nanochat", "prices")
     (site,) = environments.glob("lib/*/site-packages")
-    assert (site / "nanochat/chat/page.js").exists()
+    assert (site / "nanochat/chat/page.js").exists() and (site / "nanochat/tracking/mlflow/landing.js").exists()
     assert not (site / "sky").exists() and not (site / "entrypoints/run.py").exists()
 
 

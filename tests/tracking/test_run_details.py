@@ -133,7 +133,7 @@ def test_a_sweep_is_nested_under_its_comparison_and_syncing_again_adds_nothing(c
     files = {each.path for each in tracking.list_artifacts(parent.info.run_id, "comparison")}
     assert files == {f"comparison/{name}" for name in ("report.md", "frontier.png", "comparison.csv")}
     columns = json.loads(tracking.get_experiment("0").tags[BOARD_TAG])["selectedColumns"]
-    assert columns[columns.index("tags.`status`") + 1 :] == ["params.`matrix_lr`", "params.`seed`"]
+    assert columns[2 : columns.index("tags.`status`")] == ["params.`matrix_lr`", "params.`seed`"]
 
     before = everything_logged()
     assert cli("sync").code == 0 and everything_logged() == before

@@ -10,7 +10,8 @@ import pytest
 
 from helpers import answers, flags, free_port, mlflow_server, sigterm_after, wait_for
 from journals import WrittenRun, val_bpb_at
-from nanochat.tracking.mlflow.board import board_path
+from nanochat.tracking.mlflow.board import BOARD_TAG, board_path
+from nanochat.tracking.mlflow.view import MlflowView
 
 LINK = r"http://\S+board"
 
@@ -23,7 +24,7 @@ def test_an_address_that_cannot_be_used_is_refused(cli, tracking):
 
 def start_ui(cli):
     process = cli.spawn(sys.executable, "-m", "nanochat", "ui", "--port", port := free_port())
-    process.wait_for_output("Override saved view")
+    process.wait_for_output("Ctrl-C ends")
     return process, port
 
 
@@ -40,7 +41,7 @@ def page():
         pytest.skip("needs chromium on PATH")
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 2000, "height": 900})
+        page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 2000, "height": 1400})
         page.route(is_beside_the_point, lambda route: route.abort())
         yield page
 
@@ -57,7 +58,7 @@ def train_unlike_runs(cli):
     return re.search(LINK, cli.train(run_name="unpriced", price_per_hour=None, tracking=1).err)[0]
 
 
-def check_pages(page, link, cli):
+def check_pages(page, link, cli, our_server):
     from playwright.sync_api import expect
 
     runs = {run["name"]: run for run in cli("runs", "--json").json["runs"]}
@@ -83,7 +84,8 @@ def check_pages(page, link, cli):
 
     page.goto(link)
     check_table()
-    page.get_by_role("button", name="Override saved view").click()
+    if not our_server:
+        page.get_by_role("button", name="Override saved view").click()
     page.get_by_role("link", name="resumed", exact=True).click()
     expect(page.get_by_text("--run-name=resumed-again")).to_be_attached()
     run_page = page.url.partition("?")[0]
@@ -110,9 +112,9 @@ def test_from_the_link_that_a_run_prints(cli, tracking, page, monkeypatch):
     with mlflow_server(tracking.tracking_uri) as url:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
         cli.settings["tracking"] = 1
-        check_pages(page, link := train_unlike_runs(cli), cli)
+        check_pages(page, link := train_unlike_runs(cli), cli, our_server=False)
         process, port = start_ui(cli)
-        assert link in process.output and not answers(port)
+        assert link in process.output and "Override saved view" in process.output and not answers(port)
 
 
 @pytest.mark.slow
@@ -123,18 +125,79 @@ def test_from_nanochat_ui_which_keeps_up_with_the_store_and_ends_its_server(cli,
     train_unlike_runs(cli)
     process.wait_for_output("unpriced: finished")
     process.wait_for_output("resumed: finished")
-    check_pages(page, re.search(LINK, process.output)[0], cli)
-
-    fresh = page.context.browser.new_page(viewport=page.viewport_size)
-    fresh.context.route(is_beside_the_point, lambda route: route.abort())
-    fresh.goto(f"http://127.0.0.1:{port}")
-    fresh.get_by_role("link", name="Default").first.click()
-    with fresh.expect_popup() as table:
-        fresh.get_by_role("link", name="Compare the runs").click()
-    expect(table.value.locator('.ag-row [col-id="params.`matrix_lr`"]', has_text="0.08")).to_have_count(1)
-
+    check_pages(page, re.search(LINK, process.output)[0], cli, our_server=True)
     process.send_signal(signal.SIGINT)
     assert process.exits_with(0) and not answers(port) and "warning" not in process.output
+
+
+def written(name, **settings):
+    WrittenRun(name, settings=settings).attempt().train(20).end()
+
+
+def shown_text(element):
+    """The characters that are on the screen, and that no ellipsis or edge of a cell hides."""
+    return element.evaluate("""element => {
+        const text = document.createTreeWalker(element, NodeFilter.SHOW_TEXT).nextNode(), range = new Range();
+        return [...text.data].filter((_, at) => {
+            range.setStart(text, at), range.setEnd(text, at + 1);
+            const { x, y, width, height } = range.getBoundingClientRect();
+            return element.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+        }).join("");
+    }""")
+
+
+@pytest.mark.slow
+def test_on_a_laptop_the_bare_address_opens_a_readable_view_that_lasts(cli, page):
+    from playwright.sync_api import expect
+
+    for name in ("notes", "letters"):
+        sweep = f"a-sweep-whose-name-is-much-longer-than-its-column-is-wide-data={name}-seed=0"
+        written(sweep, data=f"/home/ann/projects/language-models/corpora/cleaned/{name}.txt")
+    process, port = start_ui(cli)
+    page.set_viewport_size({"width": 1280, "height": 800})
+    name = page.get_by_role("link", name="letters-seed=0")
+
+    def cell(column):
+        return page.locator(f'.ag-row[row-index="0"] [col-id$=".`{column}`"]')
+
+    def check_table():
+        for column in ("val_bpb", "cost_usd"):
+            expect(cell(column)).to_be_in_viewport(ratio=0.9)
+        expect(page.get_by_role("button", name="Override saved view")).to_have_count(0)
+
+    page.goto(f"http://127.0.0.1:{port}")
+    check_table()
+    assert re.search(r"cleaned/(notes|letters)\.txt$", shown_text(cell("data")))
+    assert shown_text(name).endswith("data=letters-seed=0")
+    name.click()
+    expect(page.get_by_role("tab", name="Model metrics")).to_be_visible()
+    expect(page.get_by_role("link", name="Model registry")).to_be_visible()  # which GenAI mode lacks
+    page.go_back()
+    check_table()
+    page.reload()
+    check_table()
+
+    page.locator("label:has(input[value=CHART])").click()
+    dollars = page.locator(".js-plotly-plot", has=page.locator(".xtitle", has_text="cost_usd")).first
+    expect(dollars.locator(".js-line")).to_have_count(4)
+    expect(dollars).to_be_in_viewport(ratio=0.9)
+    expect(page.get_by_text("val_bpb against dollars", exact=False).last).to_be_in_viewport()
+    assert shown_text(name).endswith("letters-seed=0")
+    page.mouse.move(900, 300)
+    page.mouse.wheel(0, 500)
+    expect(page.get_by_text("val_bpb by step")).to_be_attached()
+
+    # A setting that comes to differ gets its column, and the user's own order stays.
+    page.locator("label:has(input[value=TABLE])").click()
+    page.locator('.ag-header-cell[col-id="metrics.`cost_usd`"]').click()
+    page.wait_for_url(re.compile("orderByKey=[^&]*cost_usd"))
+    written("deeper", depth=16)
+    wait_for(lambda: "depth" in MlflowView().client.get_experiment("0").tags[BOARD_TAG], "the view to change")
+    page.set_viewport_size({"width": 2000, "height": 900})
+    page.goto(re.search(LINK, process.output)[0])
+    expect(cell("depth")).to_be_visible()
+    check_table()
+    page.wait_for_url(re.compile("orderByKey=[^&]*cost_usd"))
 
 
 @pytest.mark.slow

@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING
 from nanochat.config import AUTO, HOW_IT_COMPUTES, Experiment
 from nanochat.results.series import COST_AT_EVAL
 from nanochat.results.sweeps import axes_of
-from nanochat.tracking.mlflow.fields import NOTE_TAG
+from nanochat.tracking.mlflow.fields import NOTE_TAG, PATH_SETTINGS
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run as MlflowRun
 
 BOARD_TAG = "mlflow.sharedViewState.board"
+# For a server that is not `nanochat ui`'s, and so lacks landing.js.
 ONE_CLICK = 'Press "Override saved view" there once, and the table stays after Back and a reload.'
 MOST_SETTINGS = 12
 _NAME_COLUMN = "attributes.`Run Name`"
-_METRICS = ("val_bpb", "cost_usd", "wall_s", "core", "core_tasks")
+_METRICS = ("wall_s", "core", "core_tasks")
 
 
 def board_path(experiment_id: str) -> str:
@@ -34,28 +35,34 @@ def update_board(client: "MlflowClient", experiment_id: str) -> None:
     # The Views menu lists only what has a name, and older servers read only the bare state.
     named = {"name": "val_bpb and cost", "createdAt": experiment.creation_time or 0, "state": json.dumps(state)}
     about = (
-        f"[Compare the runs by val_bpb and cost]({board_path(experiment_id)}). {ONE_CLICK} The chart button beside "
+        f"[Compare the runs by val_bpb and cost]({board_path(experiment_id)}). The chart button beside "
         "the search box draws val_bpb against dollars, which for a branch include its ancestors'. "
         "`wall_s` is the seconds billed over all of a run's attempts, "
         "while Duration includes the pauses between them. A run with no price has no `cost_usd`, or NaN."
     )
     tags = {"mlflow.experimentKind": "custom_model_development", NOTE_TAG: about} | experiment.tags
+    tags[NOTE_TAG] = tags[NOTE_TAG].replace(f" {ONE_CLICK}", "")  # as earlier releases wrote it
     for key, value in (tags | {BOARD_TAG: json.dumps(state | named)}).items():
         if experiment.tags.get(key) != value:
             client.set_experiment_tag(experiment_id, key, value)
 
 
 def _view(rows: list["MlflowRun"]) -> dict[str, object]:
-    widths = {_NAME_COLUMN: min(80 + 7 * max((len(row.info.run_name or "") for row in rows), default=16), 520)}
-    widths |= {f"metrics.`{name}`": 100 for name in _METRICS[:2]}
+    # What matters most comes first, and a long name is cut short, so that a laptop's screen shows what differs.
+    columns = ["metrics.`val_bpb`", "metrics.`cost_usd`"]
     if any("parent.name" in row.data.tags for row in rows):  # or a branch would pass for a cheap run
-        widths |= {"metrics.`cost_with_ancestors_usd`": 200, "tags.`parent.name`": 140, "tags.`parent.step`": 110}
-    widths |= {f"metrics.`{name}`": 100 for name in _METRICS[2:]} | {"tags.`status`": 100}
-    widths |= {column: 7 * len(column) - 10 for column in _differing(rows)[:MOST_SETTINGS]}
-    chart = {"type": "LINE", "metricKey": "val_bpb", "metricSectionId": "cost", "useGlobalXaxisKey": False}
+        columns += ["metrics.`cost_with_ancestors_usd`", "tags.`parent.name`", "tags.`parent.step`"]
+    columns += [*_differing(rows)[:MOST_SETTINGS], "tags.`status`", *(f"metrics.`{name}`" for name in _METRICS)]
+    widths = {_NAME_COLUMN: min(80 + 7 * max((len(row.info.run_name or "") for row in rows), default=16), 340)}
+    widths |= {column: _width(column, rows) for column in columns}
+    chart = {"type": "LINE", "metricKey": "val_bpb", "useGlobalXaxisKey": False}
     chart |= {"lineSmoothness": 0, "scaleType": "linear", "xAxisScaleType": "linear", "displayPoints": True}
-    by_dollars = {"xAxisKey": "metric", "selectedXAxisMetricKey": COST_AT_EVAL}
-    by_step = {"xAxisKey": "step"}  # a run with no price shows only here
+    by_dollars = {"uuid": "dollars", "metricSectionId": "cost", "xAxisKey": "metric"}
+    by_dollars |= {"selectedXAxisMetricKey": COST_AT_EVAL}
+    by_step = {"uuid": "steps", "metricSectionId": "by-step", "xAxisKey": "step"}  # also for runs with no price
+    # The page shows a title only with the second key, which would leave the other chart without its dollars.
+    own_title = {"displayName": "val_bpb by step", "nodeLevelSystemMetricConfiguration": {}}
+    sections = {"cost": "val_bpb against dollars", "by-step": "val_bpb against steps"}
     return {
         "selectedColumns": list(widths)[1:],
         "columnOrder": list(widths),
@@ -63,12 +70,20 @@ def _view(rows: list["MlflowRun"]) -> dict[str, object]:
         "orderByKey": "metrics.`val_bpb`",  # a sorted table is flat, so a sweep's runs are not folded away
         "orderByAsc": True,
         "runsHiddenMode": "SHOW_ALL",
-        "compareRunCharts": [chart | by_dollars | {"uuid": "dollars"}, chart | by_step | {"uuid": "steps"}],
+        "compareRunCharts": [chart | by_dollars, chart | by_step | own_title],
         "compareRunSections": [
-            {"uuid": "cost", "name": "Comparison", "display": True, "columns": 2, "cardHeight": 420}
+            {"uuid": uuid, "name": name, "display": True, "columns": 1, "cardHeight": 420}
+            for uuid, name in sections.items()
         ],
         "isAccordionReordered": True,
     }
+
+
+def _width(column: str, rows: list["MlflowRun"]) -> int:
+    """In pixels, for its title and its longest text."""
+    kind, name = column.removesuffix("`").split(".`")
+    texts = [] if kind == "metrics" else [getattr(row.data, kind).get(name, "") for row in rows]
+    return max(100, 50 + 7 * len(name), *(min(30 + 7 * len(text), 320) for text in texts))
 
 
 def _differing(rows: list["MlflowRun"]) -> list[str]:
@@ -79,6 +94,8 @@ def _differing(rows: list["MlflowRun"]) -> list[str]:
     for name in dict.fromkeys([*axes, "code", *usual, *HOW_IT_COMPUTES]):
         if name in usual:  # a setting newer than the run had its default
             column, values = f"params.`{name}`", {row.data.params.get(name, usual[name]) for row in rows}
+            if name in PATH_SETTINGS and len({row.data.tags.get(name) for row in rows}) == len(values):
+                column = f"tags.`{name}`"  # the short form tells them apart as well
         else:
             tag = {"code": "code.training_sha256", "from": "parent.name"}.get(name, f"execution.{name}")
             column, values = f"tags.`{tag}`", {row.data.tags.get(tag) for row in rows}

@@ -1,6 +1,7 @@
 """A run's journal as the text that MLflow shows."""
 
 import json
+import re
 import textwrap
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ OWN_NOTE_TAG = "nanochat.note"  # a fingerprint of the description as it was log
 CORE_TAG, TABLES_TAG = "nanochat.core", "nanochat.core_tables"  # which results have been logged, and their tables
 PRICE_TAGS = ("nanochat.repriced", "parent.cost_usd")  # what the costs that were logged rest on
 MOST_TAG_CHARS = 8000
+PATH_SETTINGS = ("data", "val_data")  # each also has a tag, since a table cell shows only the start of a path
 STATUSES = {
     "running": "RUNNING",
     "finished": "FINISHED",
@@ -45,6 +47,7 @@ def tags_of(history: History) -> dict[str, str]:
         "attempts": len(history.attempts),
         "nanochat.repriced": fingerprint(sorted(history.repriced.items())) if history.repriced else None,
     }
+    tags |= {name: _short_paths(value) for name, value in params_of(history).items() if name in PATH_SETTINGS}
     if history.attempts:
         latest = history.attempts[-1]
         tags |= {f"execution.{key}": value for key, value in latest.info["execution"].items()}
@@ -66,6 +69,11 @@ def tags_of(history: History) -> dict[str, str]:
             if key not in ("type", "time", "reasons", "attention_trials", "kernel_trials")
         }
     return {key: str(value)[:2000] for key, value in tags.items() if value is not None}
+
+
+def _short_paths(locations: str) -> str:
+    """Each path's last folder and name."""
+    return re.sub(r"(^|,)(?:/|s3://)[^,]+(/[^/,]+/[^/,]+/?)(?=,|$)", r"\1…\2", locations)
 
 
 def description_of(history: History) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from nanochat.errors import RunFailed, UserError
 from nanochat.store.redaction import redact
 
-# However this process ends, the pipe closes, and the shell then ends the server with its workers.
+# However this process ends, the pipe closes, and the shell then ends the server.
 _UNTIL_THE_PIPE_CLOSES = 'exec 3<&0; (read -r _ <&3; kill 0) & exec "$@"'
 PATIENCE_S = 10
 
@@ -25,9 +25,7 @@ def serving(uri: str, host: str, port: int) -> Iterator[Callable[[], bool]]:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except (OSError, OverflowError, TypeError) as error:
         raise UserError(f"MLflow cannot listen on {host}:{port} ({error}). Give another --port or --host.") from error
-    command = [sys.executable, "-P", "-m", "mlflow", "server", f"--host={host}", f"--port={port}", "--workers=1"]
-    # Runs log straight to the database, so they could not reach artifacts that only this server knows how to store.
-    command.append(f"--default-artifact-root={Path('mlruns').absolute()}")
+    command = [sys.executable, "-P", str(Path(__file__).with_name("app.py")), host, str(port)]
     # The URI may hold a password, which `ps` would show on a command line.
     environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | os.environ | {"MLFLOW_BACKEND_STORE_URI": uri}
 

@@ -19,7 +19,7 @@ from nanochat.tracking.mlflow.view import MlflowView
 from nanochat.tracking.terminal import Terminal
 
 WATCH_EVERY_S = 5
-REVISION = 3  # of what a sync logs. Raise it, and runs that are marked as synced are gone over again
+REVISION = 4  # of what a sync logs. Raise it, and runs that are marked as synced are gone over again
 
 log = logging.getLogger(__name__)
 

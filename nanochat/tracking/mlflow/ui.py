@@ -45,7 +45,7 @@ def ui(store: Store, host: str, port: int, browse: bool, stop: Stop, terminal: T
             address = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
             link = view.link(f"http://{address}:{port}")
             terminal.say(f"MLflow     {link}", "bold")
-            terminal.say(f"{ONE_CLICK} Ctrl-C ends this command.")
+            terminal.say(f"{ONE_CLICK} " * bool(view.server) + "Ctrl-C ends this command.")
             if browse:  # a browser in the terminal would not return
                 threading.Thread(target=webbrowser.open, args=(link,), daemon=True).start()
             syncer.watch(listens)

@@ -103,8 +103,7 @@ class MlflowView:
         return f"{self.server or own_server}/{board_path(self.experiment_id or self.default_experiment())}"
 
     def link_line(self) -> str:
-        hint = "" if self.server else "`nanochat ui` serves it. "
-        return f"MLflow     {self.link()}\n           {hint}{ONE_CLICK}"
+        return f"MLflow     {self.link()}\n           {ONE_CLICK if self.server else '`nanochat ui` serves it.'}"
 
     def launcher_name(self) -> str | None:
         """What was given to `mlflow run --run-name`, as opposed to a name that MLflow made up."""
