@@ -295,7 +295,7 @@ def test_errors_use_the_pages_labels(page):
     for label, value, words in [
         ("Most tokens", "0", "Most tokens is 0; it must be at least 1."),
         ("Top-k", "1.5", "Top-k must be a whole number."),
-        ("Top-p", "2", "Top-p is 2.0; it must be at most 1."),
+        ("Top-p", "2", "Top-p is 2.0; it must be above 0 and at most 1."),
     ]:
         choose(page, label, value)
         send(page, "tea")
