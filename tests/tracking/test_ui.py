@@ -119,7 +119,6 @@ def test_from_the_link_that_a_run_prints(cli, tracking, page, monkeypatch):
 
 @pytest.mark.slow
 def test_from_nanochat_ui_which_keeps_up_with_the_store_and_ends_its_server(cli, page):
-    from playwright.sync_api import expect
 
     process, port = start_ui(cli)  # with no database and no run yet
     train_unlike_runs(cli)
