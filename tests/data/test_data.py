@@ -1,9 +1,6 @@
 import itertools
-<<<<<<< HEAD
-from types import SimpleNamespace
-=======
 import time
->>>>>>> data
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
