@@ -15,6 +15,7 @@ dependencies:
       - matplotlib==3.11.2
       - msgspec==0.23.0
       - numpy==2.4.6
+      - optuna==5.1.0
       - psutil==7.2.2
       - pyarrow==26.0.1
       - python-dotenv==1.2.5

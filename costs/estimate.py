@@ -23,6 +23,7 @@ PROJECTED_STEP_S = {
 UNMEASURED = "no GPU run has been measured"
 # Assumptions, wherever the user has measured nothing.
 VM_SETUP_S, COMPILE_S, SAVE_S = 300.0, 90.0, 15.0
+WARM_START_S = 15.0  # from one run to the next on the same machine
 DOWNLOAD_BYTES_PER_S = {"vm": 1e8, "own": 2e7}
 TOKENIZER_CHARS_PER_S = {"vm": 25e6, "own": 10e6}  # the second is near what two cores measured
 PACKED_TOKENS_PER_S = {"vm": 8e6, "own": 3e6}
@@ -57,6 +58,8 @@ class Workload:
     text: TextWork = TextWork()
     projected_flops_per_s: float | None = None  # on one H100, if the projection covers these settings
     overheads: Overheads = field(default_factory=Overheads)
+    runs: int = 1  # like this one,
+    workers: int = 1  # shared among so many machines
 
 
 @dataclass(frozen=True)
@@ -109,13 +112,14 @@ def project(
     )
     rows_s = text.download_bytes / DOWNLOAD_BYTES_PER_S[where] + packing_s + text.stored_bytes / way.bytes_per_s
     rows_fetched = text.stored_bytes + text.download_bytes * text.from_s3
+    runs = work.runs / work.workers  # on one machine
     parts = {
         "setup": speed.setup_s,
         "data": tokenizer_s + rows_s,
         "compile": max(speed.compile_s - tokenizer_s - rows_s, 0.0),  # it goes on beside the data
-        "training": training_s,
-        "evaluation": work.eval_tokens * token_s * speed.eval_share,
-        "checkpointing": speed.save_s + saves * saving.pause_s,
+        "training": runs * training_s,
+        "evaluation": runs * work.eval_tokens * token_s * speed.eval_share,
+        "checkpointing": runs * (speed.save_s + saves * saving.pause_s),
     }
 
     # What a new machine must make again, and what it fetches instead. The tokenizer is always shared.
@@ -130,28 +134,31 @@ def project(
     loss_rate = saving.losses_per_hour / 3600 if cloud else 0.0
     rate = (preemptions_per_hour + CRASHES_PER_HOUR) / 3600 if cloud else 0.0
     stretches = [every_s] * saves + [training_s - saves * every_s]
-    redone_s = sum(_with_retries(each, loss_rate) - each for each in stretches)
+    redone_s = runs * sum(_with_retries(each, loss_rate) - each for each in stretches)
     start_s = parts["setup"] + parts["data"] + parts["compile"]
+    parts["setup"] += max(runs - 1, 0) * WARM_START_S
     restarts = rate * (sum(parts.values()) - start_s + redone_s)
     parts["lost"] = redone_s + _with_retries(start_s, rate) - start_s + restarts * _with_retries(restart_s, rate)
 
     noticed = restarts * (1 - CRASHES_PER_HOUR / 3600 / rate) if saving.notice_s else 0.0
     resumes = noticed * saving.fits_notice
     resumes += (restarts - resumes) * (1 - stretches[0] / training_s)  # in the first stretch there is no checkpoint
-    sent = (1 + saves + noticed) * work.checkpoint_bytes + shared
+    sent = (runs * (1 + saves) + noticed) * work.checkpoint_bytes + shared
     fetched = rows_fetched + restarts * fetched_again + resumes * work.checkpoint_bytes
-    transfer_usd = way.dollars(sent, fetched)
+    transfer_usd = way.dollars(work.workers * sent, work.workers * fetched)
 
-    wall_s = sum(parts.values())
+    parts = {name: work.workers * seconds for name, seconds in parts.items()}
+    machine_s = sum(parts.values())
+    wall_s = machine_s / work.workers * (math.ceil(runs) / runs)
     overheads = Overheads(0, 0) if cloud in NOT_METERED else work.overheads
     controller_usd = (wall_s + CONTROLLER_IDLE_S) / 3600 * overheads.controller_per_hour
-    disk_usd = wall_s / 3600 * overheads.disk_per_hour
+    disk_usd = machine_s / 3600 * overheads.disk_per_hour
     return {
         "step_s": round(work.batch_tokens * token_s, 12),
         "wall_s": wall_s,
-        "cost_usd": total([dollars(wall_s, price), transfer_usd or 0.0, disk_usd, controller_usd]),
+        "cost_usd": total([dollars(machine_s, price), transfer_usd or 0.0, disk_usd, controller_usd]),
         "transfer_usd": transfer_usd,
-        "transfer_gb": (sent + fetched) / 1e9 if cloud else 0.0,
+        "transfer_gb": work.workers * (sent + fetched) / 1e9 if cloud else 0.0,
         "transfer_source": way.source,
         "disk_usd": disk_usd,
         "controller_usd": controller_usd,
@@ -159,7 +166,7 @@ def project(
         "lost_usd": dollars(parts["lost"], price),
         "save_minutes": every_s / 60,
         "save_fits_notice": saving.fits_notice,
-        "parts_s": parts,
+        "parts_s": parts,  # over all machines
         "basis": speed.basis,
     }
 

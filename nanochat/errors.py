@@ -41,7 +41,7 @@ class Diverged(RunFailed):
 class Exit(Exception):
     """The command has said all there is to say, and ends with this code."""
 
-    def __init__(self, code: int, result: object = None) -> None:
+    def __init__(self, code: int, result: dict[str, object] | None = None) -> None:
         self.code, self.result = code, result
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 
 import torch
 
-from nanochat.config import AUTO, Experiment
+from nanochat.config import AUTO, Experiment, flag
 from nanochat.errors import UserError
 from nanochat.model.gpt import GPT, SMEAR_CHANNELS, Linear, ModelConfig, round_up
 from nanochat.model.sampled_softmax import MEAN_SHARE, share_at
@@ -153,3 +153,17 @@ def rates_at(step: int, experiment: Experiment, plan: Plan) -> Rates:
         muon_weight_decay=plan.weight_decay * (1 + math.cos(math.pi * step / steps)) / 2,
         vocab_share=share_at(step / steps) if plan.sampled_head_flops else 1.0,
     )
+
+
+def idle_settings(experiment: Experiment) -> dict[str, str]:
+    """Those that are not at their defaults and yet change nothing, each with a message."""
+    reasons = {
+        "ngram_lr": not model_config(experiment).ngram_rows and "without n-gram tables. Add --recipe fast",
+        "target_flops": experiment.num_iterations != AUTO and "beside --num-iterations. Give --num-iterations auto",
+        "final_lr_frac": not experiment.warmdown_ratio and "with no warmdown. Raise --warmdown-ratio",
+    }
+    given = [name for name in reasons if getattr(experiment, name) != getattr(Experiment(), name)]
+    own = type(experiment) is Experiment  # a branch has what its parent had
+    return {
+        name: f"{flag(name)} does nothing {reasons[name]}, or leave it out." for name in given if own and reasons[name]
+    }

@@ -16,11 +16,15 @@ from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from nanochat.store.source import own_source, source_sha256
+
 ROOT = Path(__file__).parents[1]
 PRELUDE = "NANOCHAT_TEST_PRELUDE"  # code that a warm process runs first
 _READ_ON_IMPORT = ("TRITON_INTERPRET", "HF_ENDPOINT", "PYTHONIOENCODING", "NANOCHAT_TEST_COLD")
 _SET_CHILD_SUBREAPER = 36
 _cold_start, _one_at_a_time, _server = subprocess._fork_exec, threading.Lock(), None
+_OWN_COPY = source_sha256(own_source())[:16]  # the folder that a sweep runs the unedited code from
 
 
 def install(start=None):
@@ -41,8 +45,10 @@ def install(start=None):
 
 def _can_be_warm(words, environment):
     ours = words[1:2] == [str(ROOT / "entrypoints/run.py")] or words[1:3] == ["-m", "nanochat"]
+    ours = ours or (words[1:2] == ["-c"] and '["train", "--json", *flags]' in words[2])  # a worker's
     ours = ours or words[1:4] == ["-m", "mlflow", "run"]  # but what that starts is cold
-    same_code = set(environment.get("PYTHONPATH", "").split(os.pathsep)) <= {"", str(ROOT)}
+    folders = {Path(each).name for each in environment.get("PYTHONPATH", "").split(os.pathsep) if each != str(ROOT)}
+    same_code = folders <= {"", _OWN_COPY}
     same_imports = environment.get("OMP_NUM_THREADS") == "1" and not set(_READ_ON_IMPORT) & set(environment)
     return words[0] == sys.executable and ours and same_code and same_imports
 
@@ -91,6 +97,8 @@ def _fork(request, streams, before=lambda: None):
         os.environ.update(environment)
         exec(os.environ.pop(PRELUDE, ""), {})  # its own children inherit the effects
         install(_fork)
+        if words[0] == "-c":
+            exec(words[1], {})
         sys.argv = words[1:] if words[0] == "-m" else ["nanochat", *words[1:]]
         runpy.run_module(sys.argv[0], run_name="__main__")
     except SystemExit as ending:
@@ -102,7 +110,6 @@ def _fork(request, streams, before=lambda: None):
 
 
 def _serve(client):
-    sys.path.insert(0, str(ROOT))
     import gc
 
     import boto3  # noqa: F401

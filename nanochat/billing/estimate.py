@@ -35,8 +35,11 @@ CORE_EXAMPLES_IN_FULL = 5000  # roughly; the tasks differ in length
 SPOT_HOURS_TO_TRUST = 5
 
 
-def estimate_run(experiment: Experiment, execution: Execution, runs: list[Summary]) -> dict[str, Any]:
-    return estimate_work(workload(experiment, execution), execution, runs)
+def estimate_run(
+    experiment: Experiment, execution: Execution, runs: list[Summary], count: int = 1, workers: int = 1
+) -> dict[str, Any]:
+    work = replace(workload(experiment, execution), runs=count, workers=min(workers, count))
+    return estimate_work(work, execution, runs)
 
 
 def estimate_work(work: Workload, execution: Execution, runs: list[Summary]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from nanochat.config import home
 from nanochat.store import clock
 from nanochat.store.storage import LocalStore
 
+SINCE_VARIABLE = "NANOCHAT_BILLED_UNTIL"  # a worker's word for when the bill of its last run ended
 _NOT_BOOTED_FOR_US = {"slurm", "kubernetes", "ssh", "runpod", "vast", "none"}  # shared hosts and containers
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,8 @@ def identify(cloud: str | None) -> Machine:
 
 def billed_since(started: float) -> float:
     """The VM's boot if SkyPilot made the VM for this job and nothing has been billed for that boot; else `started`."""
+    if since := os.environ.get(SINCE_VARIABLE):
+        return float(since)
     if (
         str(skypilot_cluster().get("cloud")).lower() in _NOT_BOOTED_FOR_US
         or os.environ.get("SKYPILOT_INTERNAL_JOB_ID") != "1"

@@ -12,7 +12,7 @@ from costs.ledger import CONTROLLER_IDLE_S, Overheads
 from costs.prices import BadPrices, Offer, is_card, merged, read_catalog, read_offers, shipped_offers
 from costs.saving import NOTICE_S, PREEMPTIONS_PER_HOUR, Saving
 from costs.transfer import FREE, NOT_METERED, Route, route
-from nanochat.billing.machine import billed_since, identify, spot_price
+from nanochat.billing.machine import SINCE_VARIABLE, billed_since, identify, spot_price
 from nanochat.cloud.identity import is_ec2, known_cloud, skypilot_cluster
 from nanochat.config import Execution, home, user_path
 from nanochat.data.readers.text_file import read_text
@@ -25,6 +25,7 @@ from nanochat.store.requests import this_job
 from nanochat.store.storage import Store
 
 USERS_TABLE, RATES_VARIABLE = "prices.csv", "NANOCHAT_RATES"
+LONGEST_WAIT_S = 1800  # for a first machine; a worker that starts a run later than that has had machines before
 
 log = logging.getLogger(__name__)
 
@@ -107,10 +108,12 @@ def find_billing(execution: Execution, hardware: str, gpus: int, nodes: int, sto
 def start_billing(billing: Billing, before: History, started: float) -> Billing:
     """Claims the time since boot, and the time for which this job's controller has had no machine."""
     since = billed_since(started)
-    if earlier := [attempt for attempt in before.attempts if attempt.info.get("job") == this_job()]:
+    if os.environ.get(SINCE_VARIABLE):
+        alone_s = 0.0
+    elif earlier := [attempt for attempt in before.attempts if attempt.info.get("job") == this_job()]:
         alone_s = max(since - last_heard(earlier[-1]), 0)
     else:
-        alone_s = max(since - (Rates.of_this_job().launched or since), 0) + CONTROLLER_IDLE_S
+        alone_s = min(max(since - (Rates.of_this_job().launched or since), 0), LONGEST_WAIT_S) + CONTROLLER_IDLE_S
     return billing | {"since": since, "controller_alone_s": alone_s if billing["controller_per_hour"] else 0.0}
 
 

@@ -124,7 +124,11 @@ def release(store: Store, *names: str) -> None:
 def limit_of_attempt(run: Run, billing: Billing, max_dollars: float | None) -> float | None:
     """The run's limit in dollars, once the store's budget has set that much aside."""
     book = read_book(run.store)
-    if book.limit_usd is None or (this_job() and any(hold.job == this_job() for hold in book.holds.values())):
+    holds = [(name, hold) for name, hold in book.holds.items() if hold.covers(run.name) and clock.now() < hold.until]
+    is_held = any(
+        name != run.name or (hold.job and hold.job == this_job()) for name, hold in holds
+    )  # by a sweep or launch
+    if book.limit_usd is None or (is_held and max_dollars):
         return max_dollars
     if billing["price_per_hour"] is None:
         if billing["cloud"] in NOT_METERED:

@@ -1,6 +1,7 @@
 """Compare runs over their seeds: was the change real, and what did it cost?"""
 
 import argparse
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from fnmatch import fnmatchcase
@@ -11,6 +12,7 @@ from nanochat.errors import UserError
 from nanochat.results.compare import as_csv, compare, priced, recipe_of
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import Summary
+from nanochat.results.sweeps import planned_runs
 from nanochat.store.locations import open_store
 from nanochat.store.records import Settings
 from nanochat.store.storage import atomic_path
@@ -30,10 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
-    summaries = all_summaries(open_store(arguments.store))
-    if unmatched := [
-        pattern for pattern in arguments.names if not any(fnmatchcase(each["name"], pattern) for each in summaries)
-    ]:
+    summaries = all_summaries(store := open_store(arguments.store))
+    reused = {each: planned_runs(store, each[:-2]) for each in arguments.names if re.fullmatch(r"[\w.=+-]+-\*", each)}
+
+    def matches(run: Summary, pattern: str) -> bool:
+        return fnmatchcase(run["name"], pattern) or run["name"] in reused.get(pattern, ())
+
+    if unmatched := [pattern for pattern in arguments.names if not any(matches(each, pattern) for each in summaries)]:
         raise UserError(f"No run matches {unmatched[0]!r}. `nanochat runs` lists them.")
     if arguments.plot and not arguments.plot.lower().endswith(".png"):
         raise UserError(f"--plot {arguments.plot} must end in .png.")
@@ -45,7 +50,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
         return recipe_of(run) | dict.fromkeys(ignore)
 
     base = [group_of(each) for each in summaries if each["name"] == arguments.baseline]
-    named = [each for each in summaries if any(fnmatchcase(each["name"], p) for p in arguments.names or ["*"])]
+    named = [each for each in summaries if any(matches(each, p) for p in arguments.names or ["*"])]
     result = compare(
         [each for each in summaries if each in named or group_of(each) in base], arguments.baseline, ignore
     )

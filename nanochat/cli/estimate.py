@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from nanochat.cli.flags import add_settings, given_settings, read_settings
+from nanochat.cli.flags import add_settings, given_settings, read_settings, whole_number
 from nanochat.config import user_path
 from nanochat.errors import UserError
 from nanochat.results.index import all_summaries
@@ -21,6 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--target-bpb", type=float, metavar="X", help="find the cheapest way to this val_bpb")
     parser.add_argument("--plot", metavar="FILE.png", help="plot the fit, the runs and the target")
+    parser.add_argument("--runs", type=whole_number, default=1, metavar="N", help="quote so many runs like this one")
+    parser.add_argument("--workers", type=whole_number, default=1, metavar="N", help="on so many warm machines")
     add_settings(parser)
 
 
@@ -31,6 +33,8 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
         raise UserError(f"--target-bpb is {arguments.target_bpb}; it must be above 0.")
     if arguments.plot and not arguments.plot.lower().endswith(".png"):
         raise UserError(f"--plot {arguments.plot} must end in .png.")
+    if min(arguments.runs, arguments.workers) < 1:
+        raise UserError("--runs and --workers must be at least 1.")
     from nanochat.billing.estimate import estimate_run
 
     runs, result = all_summaries(open_store(vars(arguments).get("store"))), {}
@@ -49,7 +53,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
                 path.write_bytes(ladder.plot(result.get("recommended", result), arguments.target_bpb))
     else:
         experiment, execution = read_settings(arguments)
-    result |= estimate_run(experiment, execution, runs)
+    result |= estimate_run(experiment, execution, runs, arguments.runs, arguments.workers)
     if not (arguments.json or arguments.target_bpb):
         print_estimate(result, terminal)
     if arguments.fit and not arguments.json:

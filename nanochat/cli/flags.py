@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import fields
@@ -13,6 +14,7 @@ from typing import Any, NoReturn, get_args
 from nanochat.config import AUTO, WHAT_IT_MEASURES, Execution, Experiment, Sampling, as_flags, flag
 from nanochat.errors import UserError
 from nanochat.presets import PRESETS
+from nanochat.spot.task import Task
 from nanochat.store.records import Settings
 from nanochat.train.settings import resolve
 
@@ -32,6 +34,7 @@ EVAL_EXECUTION = (
     "stall_seconds",
 )
 PRETRAINING_ONLY = (*WHAT_IT_MEASURES[1:], "dry_run", "project_steps", "from_")
+MAX_WORKERS = 64
 
 _SWITCH_VALUES = {
     "1": True,
@@ -130,6 +133,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def add_launch_arguments(parser: argparse.ArgumentParser, about_the_task: str) -> None:
+    add_switch(parser, "--check", "stop after the checks and the quote")
     parser.add_argument("--sky", metavar="YAML", help=about_the_task)
     parser.add_argument(
         "--sky-args", default="", metavar="TEXT", help="more for sky jobs launch, as --sky-args='--infra aws'"
@@ -139,8 +143,39 @@ def add_launch_arguments(parser: argparse.ArgumentParser, about_the_task: str) -
     add_switch(parser, "--yes", "do not ask before spending")
 
 
-def launch_switches(arguments: argparse.Namespace) -> dict[str, bool]:
-    return {name: getattr(arguments, name) for name in ("upload_text", "prepare", "yes")}
+def launch_switches(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("upload_text", "prepare", "yes")} | {
+        "only_check": arguments.check
+    }
+
+
+def add_worker_arguments(parser: argparse.ArgumentParser) -> None:
+    """For `sweep` and `tune`, whose --max-dollars limits all of their runs together."""
+    parser.add_argument(
+        "--name", help="the runs' names start with this; by default it is derived from settings and code"
+    )
+    about = "share the runs among N processes here, a GPU each, or N machines with --sky (default: 1)"
+    parser.add_argument("--workers", type=whole_number, default=1, metavar="N", help=about)
+    parser.add_argument("--max-dollars-per-run", type=float, metavar="X", help="--max-dollars is for all runs together")
+    add_launch_arguments(parser, "make the workers managed jobs of this task")
+
+
+def worker_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    per_run, task = arguments.max_dollars_per_run, arguments.sky and Task(arguments.sky, arguments.sky_args)
+    if not 1 <= arguments.workers <= MAX_WORKERS or not (per_run is None or 0 < per_run < math.inf):
+        raise UserError(f"--workers must be from 1 to {MAX_WORKERS}, and --max-dollars-per-run above 0.")
+    if task:
+        vars(arguments).update({"store": task.store} | vars(arguments), preset=arguments.preset or task.preset)
+    limits = {
+        "max_dollars": Execution(max_dollars=vars(arguments).pop("max_dollars", None)).max_dollars,
+        "max_dollars_per_run": per_run,
+    }
+    return limits | {
+        "flags": given_flags(arguments),
+        "workers": arguments.workers,
+        "task": task,
+        "switches": launch_switches(arguments),
+    }
 
 
 def given_settings(arguments: argparse.Namespace) -> Settings:

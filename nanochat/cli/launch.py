@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from nanochat.cli.flags import (
     add_launch_arguments,
     add_settings,
-    add_switch,
     given_flags,
     launch_switches,
     read_settings,
@@ -18,7 +17,6 @@ from nanochat.train.settings import Point
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_switch(parser, "--check", "stop after the checks and the quote")
     add_launch_arguments(parser, "the task; by default sky/h100_spot.yaml, or sky/a100_spot.yaml for its preset")
     add_settings(parser)
 
@@ -31,4 +29,4 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     point = Point(execution.run_name or "", given_flags(arguments), experiment, execution)
     from nanochat.spot.launch import launch
 
-    return launch([point], task, arguments.stop, terminal, only_check=arguments.check, **launch_switches(arguments))
+    return launch([point], task, arguments.stop, terminal, **launch_switches(arguments))

@@ -38,6 +38,7 @@ from nanochat.errors import (
 from nanochat.store import clock
 from nanochat.store.locations import caches_in_use
 from nanochat.store.provenance import own_commit
+from nanochat.store.redaction import redact
 from nanochat.store.source import own_source
 from nanochat.store.stop import Stop
 from nanochat.tracking.terminal import Terminal
@@ -46,7 +47,7 @@ NEED_NO_CACHES = ("store", "show", "sync", "ui", "chat", "serve")  # and may run
 
 # Each names a module here with `add_arguments` and `run`, which imports torch only once it runs.
 GROUPS = {
-    "train": "train launch sweep speedrun plan prepare",
+    "train": "train launch sweep tune speedrun plan prepare work",
     "watch and keep house": "runs show stop sync report rm store",
     "compare and cost": "ui compare code estimate budget prices reprice",
     "use a model": "eval sft chat serve import_ export",
@@ -98,7 +99,7 @@ def main(argv: list[str] | None = None, start: Callable[..., int] = subprocess.c
             with caches, contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
                 code, result = 0, arguments.run(arguments, terminal)
         except Exit as ending:
-            code, result = ending.code, ending.result
+            code, result = ending.code, ending.result and ending.result | {"exit_code": ending.code}
         if arguments.json and leads and result is not None:
             print(json.dumps(result))
         return code
@@ -106,6 +107,8 @@ def main(argv: list[str] | None = None, start: Callable[..., int] = subprocess.c
         code, message = _explain(error)
         if speaks_for_machine or not isinstance(error, UserError | Interrupted | Diverged | RankLost):
             terminal.complain(message, "yellow" if code == EXIT_RESUMABLE else "red")
+        if leads and "--json" in argv:
+            print(json.dumps({"error": redact(message.removeprefix("error: ")), "exit_code": code}))
         return code
     finally:
         log.removeHandler(terminal)

@@ -1,97 +1,82 @@
-"""Train a grid of settings and seeds, here or as SkyPilot jobs; run again, it does only what is unfinished."""
+"""Train a grid of settings, seeds and code on warm workers, and compare; run again, it does what is left."""
 
 import argparse
 import itertools
+import os
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import asdict
 
 from nanochat.cli.flags import (
-    Parser,
-    add_launch_arguments,
     add_settings,
+    add_worker_arguments,
     did_you_mean,
-    given_flags,
-    launch_switches,
+    parse_settings,
     read_settings,
+    worker_options,
 )
 from nanochat.config import as_flags, comma_list
-from nanochat.errors import NoBucketYet, UserError
+from nanochat.errors import UserError
 from nanochat.results.sweeps import SETTINGS, name_in_sweep
-from nanochat.spot.task import Task
-from nanochat.store.locations import open_store
-from nanochat.store.provenance import training_sha256
+from nanochat.store.source import training_source_sha256
 from nanochat.store.storage import fingerprint
 from nanochat.tracking.terminal import Terminal
+from nanochat.tracking.tracker import Tracker
 from nanochat.train.settings import Point
 
 MAX_RUNS = 500
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--vary", action="append", default=[], metavar="SETTING=A,B", help="an axis of the grid; repeatable"
-    )
+    about = "an axis of the grid; repeatable. code=main,. compares a git reference with the working tree"
+    parser.add_argument("--vary", action="append", default=[], metavar="SETTING=A,B", help=about)
     parser.add_argument("--seeds", metavar="A,B", help="(default: 0,1,2; a branch has its parent's)")
-    parser.add_argument(
-        "--name", help="the runs' names start with this; by default it is derived from settings and code"
-    )
-    add_launch_arguments(parser, "launch each run as a managed job of this task")
+    add_worker_arguments(parser)
     add_settings(parser)
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
-    if task := arguments.sky and Task(arguments.sky, arguments.sky_args):
-        vars(arguments).update({"store": task.store} | vars(arguments), preset=arguments.preset or task.preset)
-    name, points = _grid(arguments)
-    if task:
-        from nanochat.spot.launch import launch
-        from nanochat.study.sweep import check_one_code
+    axes, options = _axes(arguments), worker_options(arguments)
+    if len(grid := list(itertools.islice(itertools.product(*axes.values()), MAX_RUNS + 1))) > MAX_RUNS:
+        raise UserError(f"The grid has more than {MAX_RUNS} runs. Make it smaller.")
+    from nanochat.study.grid import OWN_CODE, Version
+    from nanochat.study.sweep import Options, sweep
 
-        with suppress(NoBucketYet):
-            check_one_code(name, points, open_store(points[0].execution.store))
-        result = {"name": name} | launch(points, task, arguments.stop, terminal, **launch_switches(arguments))
-        terminal.say(f"Compare them with: nanochat compare '{name}-*' --store {result['store']}")
-        return result
-    from nanochat.study.sweep import sweep
+    versions = {ref: Version.of(ref) for ref in axes.get("code", [OWN_CODE])}
+    (experiment, execution), codes = (
+        read_settings(arguments),
+        [training_source_sha256(each.files) for each in versions.values()],
+    )
+    name = arguments.name or f"sweep-{fingerprint(asdict(experiment), execution.dtype, execution.fp8, *codes)[:6]}"
+    cells = []
+    for values in grid:
+        chosen = dict(zip(axes, values, strict=True))
+        flags = options["flags"] + as_flags({key: value for key, value in chosen.items() if key != "code"})
+        point = Point(name_in_sweep(name, chosen), flags, *parse_settings(flags))
+        cells.append((point, chosen, versions[chosen.get("code", OWN_CODE)]))
+    if len({point.name for point, _, _ in cells}) < len(cells):
+        raise UserError("Two values of --vary give the same run name. Make their last 40 characters differ.")
+    with closing(Tracker("MLFLOW_RUN_ID" in os.environ, terminal)):  # the runs have rows of their own
+        return sweep(cells, Options(name, **options), arguments.stop, terminal)
 
-    return sweep(name, points, arguments.yes, arguments.json, arguments.stop, terminal)
 
-
-def _grid(arguments: argparse.Namespace) -> tuple[str, list[Point]]:
+def _axes(arguments: argparse.Namespace) -> dict[str, list[str]]:
     if "run_name" in arguments or "seed" in arguments:
         raise UserError("A sweep names and seeds its own runs. Use --name and --seeds.")
     axes: dict[str, list[str]] = {}
-    branches = "from_" in arguments or any(axis.lstrip("-").startswith("from=") for axis in arguments.vary)
+    given = [axis for text in arguments.vary for axis in text.split(";")]  # `mlflow run` passes a flag only once
+    branches = "from_" in arguments or any(axis.lstrip("-").startswith("from=") for axis in given)
     if branches and len(comma_list(arguments.seeds)) > 1:
         raise UserError("A branch has its parent's seed, so --seeds would repeat it. Use --vary from=A,B instead.")
     seeds = [] if branches else [f"seed={'0,1,2' if arguments.seeds is None else arguments.seeds}"]
-    for axis in [*arguments.vary, *seeds]:
-        setting, _, values = axis.lstrip("-").partition("=")
+    for axis in [*given, *seeds]:
+        setting, _, values = axis.strip().lstrip("-").partition("=")
         setting = setting.replace("-", "_")
-        if setting not in SETTINGS:
+        if setting not in (*SETTINGS, "code"):
             raise UserError(f"--vary must name a setting, and {setting} is none{did_you_mean(setting, SETTINGS)}.")
-        if setting in ("run_name", "store", *axes) or not comma_list(values):
+        if setting in ("run_name", "store", "max_dollars", *axes) or not comma_list(values):
             raise UserError(
                 f"--vary {axis} must name a setting, once, and its values, as in --vary matrix_lr=0.01,0.02."
             )
         axes[setting] = comma_list(values)
-    if len(grid := list(itertools.islice(itertools.product(*axes.values()), MAX_RUNS + 1))) > MAX_RUNS:
-        raise UserError(f"The grid has more than {MAX_RUNS} runs. Make it smaller.")
-
-    common = given_flags(arguments)
-    experiment, execution = read_settings(arguments)
-    name = (
-        arguments.name
-        or f"sweep-{fingerprint(asdict(experiment), execution.dtype, execution.fp8, training_sha256())[:6]}"
-    )
-    parser = Parser(prog="nanochat sweep")
-    add_settings(parser)
-    points = []
-    for values in grid:
-        chosen = dict(zip(axes, values, strict=True))
-        flags = common + as_flags(chosen)
-        points.append(Point(name_in_sweep(name, chosen), flags, *read_settings(parser.parse_args(flags))))
-    if len({point.name for point in points}) < len(points):
-        raise UserError("Two values of --vary give the same run name. Make their last 40 characters differ.")
-    return name, points
+    return axes

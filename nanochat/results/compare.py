@@ -5,9 +5,9 @@ import io
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, Final, TypedDict
+from typing import Any, Final, TypedDict, cast
 
 from costs.ledger import total
 from nanochat.config import HORIZON, Experiment
@@ -16,12 +16,14 @@ from nanochat.errors import UserError
 from nanochat.results.core_results import CORE_TASKS, core_basis
 from nanochat.results.multiplier import Multiplier, Outcome, multiplier
 from nanochat.results.summary import Summary, trained_attempts
+from nanochat.results.verdict import ALPHA, Verdict, judge
 from nanochat.store.records import Settings
+from nanochat.store.storage import fingerprint
 
 MEASURES: Final = ("val_bpb", "core", "wall_s", "cost_usd", "training_s", "training_usd", "one_off_usd")
 SIZES: Final = ("params", "tokens", "flops")
+DOCUMENT_BYTES, DOCUMENT_SPREAD = 2000, 0.2  # assumed: a document's size, and how much its val_bpb varies, as a share
 LENGTH: Final = (*HORIZON, "num_data_shards")
-ALPHA = 0.05
 
 
 class Spread(TypedDict):
@@ -54,34 +56,53 @@ class Group(TypedDict, total=False):
     multiplier: Multiplier | None
     comparable: bool
     difference: float | None
+    difference_interval: float | None  # half its width
+    paired: bool
     p_value: float | None
     verdict: str
+    more_seeds: int | None  # that would probably settle it, if the difference is what it seems
+    compute_ratio: float  # its FLOPs over the baseline's
+    seeds: list[str]
 
 
 class Comparison(TypedDict):
     baseline: str
+    best: str
     groups: list[Group]
     left_out: dict[str, str]
 
 
-def compare(summaries: Sequence[Summary], baseline: str | None, ignore: Collection[str] = ()) -> Comparison:
-    """The baseline is the group of the named run, or the group with that label, or else the oldest."""
+def compare(
+    summaries: Sequence[Summary], baseline: str | None, ignore: Collection[str] = (), code_names: Mapping[str, str] = {}
+) -> Comparison:
+    """The baseline is the group of the named run, or the group with that label, or else the first.
+
+    `code_names` has, by run, what to call its code.
+    """
     left_out = {run["name"]: reason for run in summaries if (reason := why_unusable(run))}
     usable = [run for run in summaries if run["name"] not in left_out]
     fullest = max((_core_protocol(run) for run in usable), default=())
 
     def identity(run: Summary) -> Settings:
-        return {name: value for name, value in recipe_of(run).items() if name not in ignore}
+        recipe = {name: value for name, value in recipe_of(run).items() if name not in ignore}
+        if "lr_frac" in recipe and "num_iterations" in recipe:  # a seed changes the packing, and so an epoch's steps
+            steps = recipe["num_iterations"]
+            lengths.append(next((each for each in lengths if abs(each - steps) <= 1 + steps / 200), steps))
+            recipe["num_iterations"] = lengths[-1]
+        return recipe
+
+    lengths, repeats = list[int](), dict[str | None, str]()
 
     # How a run executed tells groups apart only if that is what was varied: some seed was run in two ways.
     ways = defaultdict(set)
     for run in usable:
-        ways[str(identity(run)), run["experiment"]["seed"]].add(str(_execution(run)))
+        ways[str(identity(run)), _seed(run)].add(str(_execution(run)))
     by_execution = any(len(each) > 1 for each in ways.values())
-    grouped = defaultdict[tuple[tuple[str, Any], ...], dict[int, Summary]](dict)
+    grouped = defaultdict[tuple[tuple[str, Any], ...], dict[str, Summary]](dict)
     for run in usable:
         key = tuple((identity(run) | (_execution(run) if by_execution else {})).items())
-        if (first := grouped[key].setdefault(run["experiment"]["seed"], run)) is not run:
+        if (first := grouped[key].setdefault(_seed(run), run)) is not run:
+            repeats[run["name"]] = first["name"]
             left_out[run["name"]] = f"it repeats the settings and seed of {first['name']}"
     if not grouped:
         raise UserError("There is no finished run with a final val_bpb to compare. `nanochat runs` lists the runs.")
@@ -96,23 +117,43 @@ def compare(summaries: Sequence[Summary], baseline: str | None, ignore: Collecti
         _group({name: each.get(name) for name in differing}, list(runs.values()), fullest)
         for each, runs in zip(identities, grouped.values(), strict=True)
     ]
+    for group in (group for group in groups if "code" in differing and group["runs"][0] in code_names):
+        group["label"] = group["label"].replace(
+            f"code={group['settings']['code']}", f"code={code_names[group['runs'][0]]}"
+        )
+    baseline = repeats.get(baseline, baseline)
     base = next((group for group in groups if baseline in (None, group["label"], *group["runs"])), None)
     if base is None:
         raise UserError(
             f"--baseline {baseline} is neither a finished run here nor one of: {'; '.join(g['label'] for g in groups)}."
         )
 
-    for group in groups:
-        group["comparable"] = (group["val_rows_sha256"], group["split"]) == (base["val_rows_sha256"], base["split"])
-    tests = sum(group["comparable"] and group is not base and len(group["runs"]) > 1 for group in groups)
-    for group in groups:
-        group |= _verdict(group, base, max(tests, 1))
+    by_name = {run["name"]: run for run in usable}
+    margins = [_text_margin(by_name[group["runs"][0]], by_name[base["runs"][0]]) for group in groups]
+    tests = sum(
+        margin is not None and group is not base and len(group["runs"]) > 1
+        for group, margin in zip(groups, margins, strict=True)
+    )
+    for group, margin in zip(groups, margins, strict=True):
+        ours, theirs = (dict(zip(each["seeds"], each["val_bpb"]["values"], strict=True)) for each in (group, base))
+        found = (
+            Verdict("baseline")
+            if group is base
+            else Verdict("not comparable")
+            if margin is None
+            else judge(ours, theirs, max(tests, 1), margin)
+        )
+        group |= cast(
+            Group, asdict(found) | {"comparable": margin is not None, "compute_ratio": group["flops"] / base["flops"]}
+        )
     _add_multipliers(groups, base)
     best = math.inf
     for _, val_bpb, group in sorted(priced(groups), key=lambda point: point[:2]):
         group["on_frontier"], best = val_bpb < best, min(best, val_bpb)
+    groups.sort(key=lambda group: (not group["comparable"], group["val_bpb"]["mean"]))
     return {
         "baseline": base["label"],
+        "best": groups[0]["label"],
         "groups": sorted(groups, key=lambda group: group is not base),
         "left_out": left_out,
     }
@@ -158,9 +199,10 @@ def as_csv(comparison: Comparison) -> str:
     for group in comparison["groups"]:
         row: dict[str, object] = {"label": group["label"], "seeds": len(group["runs"])}
         row |= {f"{name}_{kind}": group[name].get(kind) for name in MEASURES[:4] for kind in ("mean", "interval")}
-        row |= {key: group.get(key) for key in ("difference", "p_value", "verdict", "on_frontier")} | {
-            "runs": " ".join(group["runs"])
-        }
+        row |= {
+            key: group.get(key)
+            for key in ("difference", "p_value", "verdict", "on_frontier", "difference_interval", "compute_ratio")
+        } | {"runs": " ".join(group["runs"])}
         row |= {name: group[name] for name in SIZES} | {f"{name}_mean": group[name]["mean"] for name in MEASURES[4:]}
         for name in ("compute", "time", "money"):
             ratio = (group["multiplier"] or {}).get(name)
@@ -200,15 +242,50 @@ def recipe_of(run: Summary) -> Settings:
         identity = {name: value for name, value in identity.items() if not name.startswith("base_")}
         identity["from"] = f"{run['parent']['recipe']}@{run['parent']['step']}"
         identity |= {"moments": "fresh"} if run["parent"].get("fresh_moments") else {}
-    codes = (attempt["code"] for attempt, _ in trained)
+    codes, text = (attempt["code"] for attempt, _ in trained), run["source"]
+    if (data := run["data"]) and "conversations" in data:  # a fine-tune's source follows their order, and so its seed
+        text = fingerprint(data["conversations"], data["val_rows_sha256"])
     return identity | {
-        "data": f"{identity['data'].rsplit('/', 1)[-1]}@{run['source'][:6]}",
+        "data": f"{identity['data'].rsplit('/', 1)[-1]}@{text[:6]}",
         "val_data": identity.get("val_data") and identity["val_data"].rsplit("/", 1)[-1],
         "code": over_attempts(code.get("training_sha256", code["sha256"])[:7] for code in codes),
         **{name: over_attempts(choices.get(name) for _, choices in trained) for name in ("dtype", "fp8")},
         "val_rows": _val_rows(run),
         **({"split": BY_POSITION} if _split(run) == BY_POSITION else {}),
     }
+
+
+def _seed(run: Summary) -> str:
+    """With that of its first weights, which a fine-tune has from its base."""
+    own = run["experiment"]["seed"]
+    return f"{own}/{run['parent'].get('model_seed', own) if run['parent'] else own}"
+
+
+def _text_margin(run: Summary, base: Summary) -> float | None:
+    """How far val_bpb may differ because of the text that was scored. None if that is other text altogether.
+
+    Under another tokenizer, the same number of tokens reaches further into the held-out text, or less far.
+    """
+    if _split(run) == _split(base) and _val_rows(run) == _val_rows(base):
+        return 0.0
+    ours, theirs = (
+        [
+            _split(each),
+            each["source"],
+            (each["data"] or {}).get("packing"),
+            *map(each["experiment"].get, ("max_seq_len", "eval_tokens")),
+        ]
+        for each in (run, base)
+    )
+    data: list[Any] = [each["data"] or {} for each in (run, base)]
+    if (
+        ours != theirs
+        or data[0].get("tokenizer_sha256") == data[1].get("tokenizer_sha256")
+        or "val_rows" not in data[0].keys() & data[1].keys()
+    ):
+        return None
+    sizes = sorted(each["val_rows"] * each["bytes_per_token"] * run["experiment"]["max_seq_len"] for each in data)
+    return 2 * DOCUMENT_SPREAD * (base["val_bpb"] or 0) * math.sqrt(DOCUMENT_BYTES * (sizes[1] - sizes[0])) / sizes[1]
 
 
 def _execution(run: Summary) -> Settings:
@@ -242,6 +319,7 @@ def _group(settings: Settings, runs: list[Summary], core_protocol: tuple[Any, ..
         "label": " ".join(f"{name}={value}" for name, value in settings.items()) or "all",
         "settings": settings,
         "runs": [run["name"] for run in runs],
+        "seeds": list(map(_seed, runs)),
         "val_rows_sha256": _val_rows(runs[0]),
         "split": _split(runs[0]),
         "on_frontier": False,
@@ -269,19 +347,3 @@ def _spread(values: list[Any]) -> Spread:
     if len(values) > 1:
         interval = float(stdtrit(len(values) - 1, 1 - ALPHA / 2)) * statistics.stdev(values) / math.sqrt(len(values))
     return {"mean": statistics.fmean(values), "interval": interval, "values": values}
-
-
-def _verdict(group: Group, base: Group, tests: int) -> Group:
-    """Welch's test on val_bpb, with Bonferroni's correction: try enough changes, and one would pass by luck."""
-    from scipy.stats import ttest_ind_from_stats
-
-    if group is base or not group["comparable"]:
-        return {"difference": None, "p_value": None, "verdict": "baseline" if group is base else "not comparable"}
-    samples = group["val_bpb"]["values"], base["val_bpb"]["values"]
-    difference = statistics.fmean(samples[0]) - statistics.fmean(samples[1])
-    if min(map(len, samples)) < 2 or not any(map(statistics.stdev, samples)):
-        return {"difference": difference, "p_value": None, "verdict": "needs more seeds"}
-    figures = [figure(each) for each in samples for figure in (statistics.fmean, statistics.stdev, len)]
-    p_value = min(1.0, tests * float(ttest_ind_from_stats(*figures, equal_var=False).pvalue))
-    verdict = "within noise" if p_value >= ALPHA else "better" if difference < 0 else "worse"
-    return {"difference": difference, "p_value": p_value, "verdict": verdict}

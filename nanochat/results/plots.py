@@ -9,7 +9,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator
 
-from nanochat.results.compare import Group, costs_from_scratch
+from nanochat.results.compare import Group, costs_from_scratch, why_unusable
 from nanochat.results.scaling import Law, point_of
 from nanochat.results.series import Point
 from nanochat.results.summary import Summary
@@ -93,6 +93,34 @@ def scaling(
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.minorticks_off()
     axes.legend(frameon=False)
+    return _png(figure)
+
+
+@rc_context(_STYLE)
+def search_progress(trials: Sequence[Summary]) -> bytes:
+    priced = all(run["cost_usd"] is not None for run in trials)
+    spent = np.cumsum([run["cost_usd"] or 0 if priced else run["wall_s"] for run in trials])
+    scores = np.array([np.nan if why_unusable(run) else run["val_bpb"] for run in trials], dtype=float)
+    figure = Figure((7, 3.5), layout="constrained")
+    axes = figure.subplots()
+    axes.step(spent, np.fmin.accumulate(scores), where="post", label="best so far")
+    axes.plot(spent, scores, "o", label="trial")
+    if (lost := np.isnan(scores)).any():
+        axes.plot(spent[lost], np.full(lost.sum(), np.nanmax(scores)), "x", color="gray", label="pruned or failed")
+    axes.set(
+        xlabel="dollars spent" if priced else "seconds spent", ylabel="final val_bpb", title="Progress of the search"
+    )
+    axes.locator_params(axis="x", nbins=6)
+    figure.legend(frameon=False, loc="outside right upper")
+    return _png(figure)
+
+
+@rc_context(_STYLE)
+def importance(shares: dict[str, float]) -> bytes:
+    figure = Figure((7, 1 + 0.4 * len(shares)), layout="constrained")
+    axes = figure.subplots()
+    axes.barh(list(shares)[::-1], list(shares.values())[::-1])
+    axes.set(xlabel="share of the effect on val_bpb (PED-ANOVA)", title="Which settings mattered")
     return _png(figure)
 
 

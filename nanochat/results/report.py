@@ -2,14 +2,15 @@
 
 import importlib.util
 import logging
+import math
 import re
 from typing import Any
 
-from nanochat.results.compare import Comparison, as_csv, priced
+from nanochat.results.compare import Comparison, as_csv, priced, why_unusable
 from nanochat.results.core_results import core_headline
 from nanochat.results.figures import dollars, duration, figure
 from nanochat.results.series import new_points
-from nanochat.results.summary import MIXTURE, summarize, trained_attempts
+from nanochat.results.summary import MIXTURE, Summary, summarize, trained_attempts
 from nanochat.results.tables import (
     COMPARISON_KEY,
     Table,
@@ -19,7 +20,9 @@ from nanochat.results.tables import (
     core_table,
     cost_table,
 )
+from nanochat.results.trials import importances
 from nanochat.store.history import History
+from nanochat.store.records import Settings
 from nanochat.store.redaction import redact_value
 from nanochat.store.run import Run
 
@@ -122,6 +125,15 @@ def comparison_files(name: str, comparison: Comparison) -> dict[str, bytes]:
         f"Left out {markdown_text(run)}: {markdown_text(reason)}." for run, reason in comparison["left_out"].items()
     ]
     return files | {"report.md": ("\n\n".join(page) + "\n").encode()}
+
+
+def search_plots(space: dict[str, Settings], trials: list[Summary]) -> dict[str, bytes]:
+    from nanochat.results import plots
+
+    ended = [run for run in trials if run["status"] != "running"]
+    scored = [(run["experiment"], math.inf if why_unusable(run) else run["val_bpb"]) for run in ended]
+    files = {"progress.png": plots.search_progress(ended)} if not all(map(why_unusable, ended)) else {}
+    return files | ({"importance.png": plots.importance(shares)} if (shares := importances(space, scored)) else {})
 
 
 def markdown_table(rows: Table) -> str:

@@ -76,12 +76,25 @@ def comparison_table(groups: list[Group]) -> Table:
             spread(group["core"], score),
             spread(group["wall_s"], duration),
             spread(group["cost_usd"], dollars),
-            figure(group["difference"], "+.4f"),
-            group["verdict"] + ("" if group["p_value"] is None else f" (p={group['p_value']:.2g})"),
+            figure(group["difference"], "+.4f") + (f" ± {at:.4f}" if (at := group["difference_interval"]) else ""),
+            _verdict_text(group),
         ]
         for group in groups
     ]
     return [["group", *["first run"] * by_code, "seeds", "val_bpb", "CORE", "time", "cost", "change", "verdict"], *rows]
+
+
+def _verdict_text(group: Group) -> str:
+    text = group["verdict"] + (
+        "" if group["p_value"] is None else f" (p={group['p_value']:.2g}{', paired' * group['paired']})"
+    )
+    if group["difference"] is not None:
+        text += f", with {group['compute_ratio']:.2f}x the compute"
+    if group["verdict"] == "within noise":
+        text += (
+            f"; about {more} more seeds would settle it" if (more := group["more_seeds"]) else "; too small to settle"
+        )
+    return text
 
 
 def chat_table(tasks: dict[str, TaskScore]) -> Table:

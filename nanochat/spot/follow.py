@@ -9,6 +9,7 @@ from typing import Any
 from nanochat.billing.spending import read_book, release
 from nanochat.errors import Interrupted, RunFailed, UserError
 from nanochat.results.summary import run_status
+from nanochat.results.sweeps import SWEEPS
 from nanochat.spot import skypilot
 from nanochat.spot.skypilot import SkyJob
 from nanochat.store import locations, requests
@@ -55,13 +56,13 @@ def follow(run: Run, terminal: Terminal) -> None:
         time.sleep(locations.WATCH_EVERY_S)
 
 
-def report_start(store: Store, names: list[str], wait: bool, stop: Stop, terminal: Terminal) -> list[dict[str, Any]]:
-    """SkyPilot's word on jobs that were just launched. It can wait until they have machines."""
+def report_start(store: Store, name: str, wait: bool, stop: Stop, terminal: Terminal) -> list[dict[str, Any]]:
+    """SkyPilot's word on the jobs that were just launched. It can wait until they have machines."""
     jobs: list[SkyJob] = []
     with suppress(Interrupted), stop.on_signals(), stop.interruptible():
         while True:
-            said, known = jobs, _jobs_if_known()
-            jobs = list(filter(None, (_job_of(Run(store, name), None, known) for name in names)))
+            said, named = jobs, _named(name, _jobs_if_known())
+            jobs = [job for job in named if not job.has_ended] or named[:1]
             for job in (job for job in jobs if job not in said):
                 terminal.say(f"{job}" + " Waiting for a machine; Ctrl-C leaves." * (wait and job.is_waiting))
             if not (wait and any(job.is_waiting for job in jobs)):
@@ -79,29 +80,35 @@ def close_ended_jobs(store: Store) -> None:
     submitted = [run for run, job in held if job in requests.launched_jobs(run)]
     jobs = _jobs_if_known() if submitted else []
     for run in submitted:
-        if (job := _job_of(run, None, jobs)) and job.has_ended:
+        if (named := _named(run.name, jobs)) and all(job.has_ended for job in named):
             _close(run, run.read())
 
 
 def stop_runs(store: Store, patterns: list[str], terminal: Terminal) -> list[dict[str, Any]]:
+    """A sweep's name, or a pattern that covers all of its runs, also keeps its workers from taking more."""
+    sweeps = store.folders(SWEEPS)
     known = sorted({*run_names(store), *store.folders(requests.REQUESTS), *read_book(store).holds})
-    if unmatched := [each for each in patterns if not any(fnmatchcase(name, each) for name in known)]:
+
+    def matches(name: str, pattern: str) -> bool:
+        return fnmatchcase(name, pattern) or (name in sweeps and fnmatchcase(f"{name}-", pattern))
+
+    if unmatched := [each for each in patterns if not any(matches(name, each) for name in known)]:
         raise UserError(f"There is no run named {unmatched[0]!r} in {store.uri}. `nanochat runs` lists them.")
     results, waiting = [], []
-    for run in (Run(store, name) for name in known if any(fnmatchcase(name, each) for each in patterns)):
+    for run in (Run(store, name) for name in known if any(matches(name, each) for each in patterns)):
         history = run.read()
-        status = run_status(history) if history else "launched"
+        status = run_status(history) if history else "sweep" if run.name in sweeps else "launched"
         if status == "finished":
             terminal.say(f"{run.name} has finished, so there is nothing to stop.")
         else:
-            waiting += [run] * bool(status != "running" and requests.launched_jobs(run))
+            waiting += [run.name] * bool(status != "running" and store.remote and requests.launched_jobs(run))
             _close(run, history)
-            ends = "will save and end within seconds" if status == "running" else "is not training, and will not begin"
+            ends = "will save and end within seconds" if status in ("running", "sweep") else "will not go on"
             terminal.say(f"{run.name} {ends}. Run or launch it again to resume.")
         results.append({"name": run.name, "status": status, "requested": status != "finished"})
     jobs = _jobs_if_known() if waiting else []
-    for job in filter(None, (_job_of(run, None, jobs) for run in waiting)):
-        if not job.has_ended:  # or it would boot a VM, only to be told to stop
+    for name, job in ((each, job) for each in waiting for job in _named(each, jobs)):
+        if job.is_waiting or not (job.has_ended or name in sweeps):  # or it would boot a VM, only to be told to stop
             skypilot.cancel(job)
             terminal.say(f"SkyPilot's job {job.id} is cancelled.")
     return results
@@ -126,7 +133,11 @@ def _job_of(run: Run, history: History | None, jobs: list[SkyJob]) -> SkyJob | N
     recorded = str(history.attempts[-1].info.get("job")) if history and history.attempts else ""
     if recorded.startswith("sky-"):
         return next((job for job in jobs if recorded.endswith(f"_{job.id}-0")), None)
-    return next((job for job in jobs if job.name == skypilot.job_name(run.name)), None)
+    return next(iter(_named(run.name, jobs)), None)
+
+
+def _named(name: str, jobs: list[SkyJob]) -> list[SkyJob]:
+    return [job for job in jobs if job.name == skypilot.job_name(name)]
 
 
 def _show_news(attempt: AttemptLog, shown: dict[int, int], terminal: Terminal) -> None:

@@ -12,7 +12,6 @@ from functools import cache, partial
 from typing import Any
 
 from costs.estimate import Workload
-from costs.ledger import Overheads
 from costs.prices import GPU_MEMORY_GB
 from nanochat.billing.estimate import preemption_rate, workload
 from nanochat.billing.spending import require_prices
@@ -21,7 +20,7 @@ from nanochat.data.sources import Source, find_source, is_local
 from nanochat.errors import RunFailed, UserError
 from nanochat.export.formats import check_can_log
 from nanochat.footprint import check_fits, device_bytes
-from nanochat.plan import Plan, make_plan
+from nanochat.plan import Plan, idle_settings, make_plan
 from nanochat.results.figures import duration
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import Summary
@@ -53,6 +52,19 @@ TRIAL |= {"num_iterations": 2, "eval_tokens": 128, "num_data_shards": 1}
 TRIAL_EXECUTION = ["--device=cpu", "--cloud=none", "--tracking=0", "--report=0", "--core-metric-every=-1"]
 
 
+@dataclass(frozen=True)
+class Batch:
+    """Runs that the workers of a sweep or a search share."""
+
+    name: str
+    id: str
+    patterns: list[str]  # of the runs' names
+    runs: int
+    workers: int
+    max_dollars: float | None
+    write_plan: Callable[[Store, list["Launch"], float | None], None]
+
+
 @dataclass
 class Launch:
     point: Point  # as the VM should get it
@@ -69,7 +81,9 @@ class Launch:
 
 
 class Preflight:
-    def __init__(self, task: Task, points: list[Point], may_upload: Callable[[str], bool]) -> None:
+    def __init__(
+        self, task: Task, points: list[Point], may_upload: Callable[[str], bool], batch: Batch | None = None
+    ) -> None:
         self.task, self._may_upload = task, cache(may_upload)
         self.problems: list[str] = []
         self.notes: list[str] = []
@@ -78,7 +92,7 @@ class Preflight:
         self.key = StoreKey({})  # without one, a VM in AWS has its role
         self.runs: list[Summary] = []
         self._machines, self._tried = task.machines, set[str]()
-        self._overheads = Overheads(Overheads().controller_per_hour / len(points))
+        self._many: dict[str, Any] = {"runs": batch.runs, "workers": batch.workers} if batch else {}
         self._quota: Callable[[str, bool], float | None] = lambda region, spot: None
 
         with self.noting():
@@ -93,9 +107,10 @@ class Preflight:
         with self.noting():
             self._settle_store(points)
 
-    def secrets(self, launch: Launch) -> dict[str, str]:
+    def secrets(self, launches: list[Launch]) -> dict[str, str]:
         names = [notifications.VARIABLE]
-        if launch.source and not is_local(launch.source.data) and not launch.source.data.startswith("s3://"):
+        texts = [each.source.data for each in launches if each.source]
+        if any(not is_local(text) and not text.startswith("s3://") for text in texts):
             names.append("HF_TOKEN")
         return {name: os.environ[name] for name in names if os.environ.get(name)} | self.key.secrets | self.task.secrets
 
@@ -180,7 +195,7 @@ class Preflight:
 
     def quoted(self, launch: Launch, work: Workload) -> Launch:
         """With the machines and their quotes for this work."""
-        market, work = self.market(), replace(work, overheads=self._overheads)
+        market, work = self.market(), replace(work, **self._many)
         choices = market.cheapest(work, launch.point.execution)
         machines = [choice.machine for choice in choices]
         if not choices and replace(market, has_quota=lambda _: True).cheapest(work, launch.point.execution):
@@ -200,6 +215,9 @@ class Preflight:
             launch.point = launch.point.changed(preemptions_per_hour=round(min(rate, 60), 3))
         quoted = self.quoted(launch, work)
         launch.machines, launch.choices = quoted.machines, quoted.choices
+        if self._many:  # whose workers take any of the runs, and have no limit for an attempt
+            self._machines = launch.machines
+            return
         # A job fails for good at its limit, so that does not rest on a projection.
         slow = self.quoted(launch, replace(work, projected_flops_per_s=None)).quotes
         self._check_time_limit(max((row["wall_s"] - row["parts_s"]["lost"] for row in slow + quoted.quotes), default=0))
@@ -225,16 +243,18 @@ class Preflight:
         experiment = point.changed(**{name: at for name, at in moved.items() if "://" in at}).experiment
         plan = make_plan(experiment)
         source = launch.source = find_source(experiment, plan.tokens, bucket_opener(point.execution))
-        launch.work = replace(workload(experiment, point.execution, source), overheads=self._overheads)
+        launch.work = replace(workload(experiment, point.execution, source), **self._many)
         if not point.name:
             measured = asdict(point.execution) | {"machines": launch.machines} if point.execution.dry_run else None
             launch.point = replace(
                 launch.point, name=derived_name(source.settle(experiment), source.identity, measured)
             )
         launch.before = next((run for run in self.runs if run["name"] == launch.point.name), None)
+        if not launch.before and (idle := idle_settings(experiment)):
+            raise UserError(" ".join(idle.values()))
         if point.execution.stored_code and not (launch.before or point.execution.from_):
             raise UserError("--stored-code needs a run that has begun. Name one with --run-name or --from.")
-        if self.store and (run := Run(self.store, launch.point.name)) and launch.before:
+        if self.store and (run := Run(self.store, launch.point.name)) and launch.before and "-code=" not in run.name:
             history = run.history()
             if not point.execution.mix_code and (attempt := other_code(run, history)):
                 if history.finished or not stored_source(run, attempt.info["code"]["sha256"]):

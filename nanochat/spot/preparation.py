@@ -97,7 +97,7 @@ def plan_preparation(
         as_is.append(preflight.quoted(launch, _left(launch.work, text.stored)))
         after = Prepared(True, True, True, text.size()) if text.travels and not text.stored.whole else text.stored
         prepared.append(preflight.quoted(launch, _left(launch.work, after)))
-        saves_usd += as_is[-1].quotes[0]["cost_usd"] - prepared[-1].quotes[0]["cost_usd"]
+        saves_usd += (as_is[-1].quotes[0]["cost_usd"] - prepared[-1].quotes[0]["cost_usd"]) / len(launches)
 
     # Shortest first, or longer rows would serve for them, and their VMs would fetch more.
     lacking = sorted((each for each in texts.values() if each.travels and not each.stored.whole), key=Text.size)

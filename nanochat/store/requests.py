@@ -47,6 +47,10 @@ def is_to_be_relaunched(run: Run, history: History | None) -> bool:
     return any(job not in _read(run, "stop")["jobs"] for job in _last_job(history))
 
 
+def was_stopped(run: Run, job: str) -> bool:
+    return job in _read(run, "stop")["jobs"]
+
+
 def has_stopped_jobs(run: Run) -> bool:
     return bool(_read(run, "stop")["jobs"])
 

@@ -10,7 +10,7 @@ import subprocess
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from nanochat.config import home
@@ -114,8 +114,11 @@ def git(*arguments: str) -> bytes:
 
 
 def committed_source(commit: str) -> Files | None:
-    archive = re.fullmatch("[0-9a-f]+", commit) and git("archive", "--format=zip", commit, *PACKAGES)
-    return _unzip(archive) if archive else None
+    if not (archive := re.fullmatch("[0-9a-f]+", commit) and git("archive", "--format=zip", commit)):
+        return None
+    files = _unzip(archive)
+    ours = {name: data for name, data in files.items() if name.partition("/")[0] in PACKAGES}
+    return ours | reached_in(files, _TRAINING, _ONLY_WATCH)
 
 
 def source_sha256(files: Files) -> str:
@@ -124,6 +127,12 @@ def source_sha256(files: Files) -> str:
 
 def training_source_sha256(files: Files) -> str:
     """Of what can change the weights, less its comments, docstrings, layout and logging."""
+    return _training_sha256(tuple(files.items()))
+
+
+@lru_cache(8)
+def _training_sha256(items: tuple[tuple[str, bytes], ...]) -> str:
+    files = dict(items)
     has_our_layout = all(name in files for name in _TRAINING)
     return essence_sha256(reached_in(files, _TRAINING, _ONLY_WATCH) if has_our_layout else files)
 
@@ -150,15 +159,17 @@ def _essence(code: bytes) -> bytes:
         return code
 
 
-def keep_source(run: Run) -> None:
-    if (name := f"{source_sha256(own_source())}.zip") not in run.store.sizes(f"{run.folder}/source"):
-        run.store.write(f"{run.folder}/source/{name}", _own_zip())
+def keep_source(run: Run, files: Files | None = None) -> None:
+    """This process's, unless other files are given."""
+    files = files or own_source()
+    if (name := f"{source_sha256(files)}.zip") not in run.store.sizes(f"{run.folder}/source"):
+        run.store.write(f"{run.folder}/source/{name}", _zip(tuple(files.items())))
 
 
 @cache
-def _own_zip() -> bytes:
+def _zip(files: tuple[tuple[str, bytes], ...]) -> bytes:
     with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in own_source().items():
+        for name, data in files:
             archive.writestr(name, data)
     return file.getvalue()
 
@@ -177,7 +188,11 @@ def stored_source(run: Run, sha256: str) -> Files | None:
 
 
 def source_of(run: Run, attempt: AttemptLog) -> Files:
-    if files := stored_source(run, attempt.info["code"]["sha256"]):
+    return source_of_sha256(run, attempt.info["code"]["sha256"])
+
+
+def source_of_sha256(run: Run, sha256: str) -> Files:
+    if files := stored_source(run, sha256):
         return files
     raise UserError(f"{run.name} comes with no stored source. Leave out --stored-code.")
 

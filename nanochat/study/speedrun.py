@@ -41,7 +41,7 @@ def speedrun(
     def stage(command: str, settings: Settings) -> None:
         terminal.say(f"\nStage: {command}", "bold")
         if code := run_child([command, *as_flags(settings)], stop, to_stderr):
-            raise Exit(code)
+            raise Exit(code, {"error": f"The stage `{command}` ended with exit code {code}."})
 
     stage("train", train)
     spent = summarize(base.history())

@@ -1,141 +1,173 @@
-"""Trains what is unfinished of a grid of runs on this machine, after checking all of them and asking."""
+"""`sweep` and `tune`, from their settings to their verdicts."""
 
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
-from costs.budget import Budget
-from costs.ledger import total
-from nanochat.billing.estimate import estimate_run
-from nanochat.config import home
-from nanochat.data.prepare import check_local_text
-from nanochat.data.sources import find_source
-from nanochat.device.processes import run_child
-from nanochat.device.runtime import choose_runtime, hardware_name
-from nanochat.errors import EXIT_FAILED, EXIT_RESUMABLE, EXIT_USAGE, Exit, UserError
-from nanochat.footprint import check_disk, check_memory
-from nanochat.plan import make_plan
-from nanochat.results.compare import compare
-from nanochat.results.figures import dollars, duration
+from nanochat.errors import UserError
+from nanochat.plan import idle_settings, make_plan
 from nanochat.results.index import all_summaries
-from nanochat.results.summary import Summary, run_status
-from nanochat.results.sweeps import note_plan
-from nanochat.store.locations import bucket_opener, open_store
-from nanochat.store.provenance import other_code
+from nanochat.results.summary import Summary
+from nanochat.results.sweeps import name_in_sweep, planned_space
+from nanochat.spot.task import Task
+from nanochat.store import requests
+from nanochat.store.locations import open_store
+from nanochat.store.records import Settings
 from nanochat.store.run import Run
+from nanochat.store.source import stored_source, training_source_sha256
 from nanochat.store.stop import Stop
-from nanochat.store.storage import Store, fingerprint, locked
-from nanochat.tracking.printouts import print_comparison
+from nanochat.store.storage import Store
+from nanochat.study import results, search, workers
+from nanochat.study.grid import OWN_CODE, Cell, Version, distinct, equal_run, read_as
+from nanochat.study.plan import Claims, Item, Plan, Search
+from nanochat.study.progress import Progress
+from nanochat.study.workers import Work
 from nanochat.tracking.terminal import Terminal
-from nanochat.train.job import check_same_experiment
 from nanochat.train.settings import Point
 
 
-def sweep(name: str, points: list[Point], yes: bool, to_stderr: bool, stop: Stop, terminal: Terminal) -> dict[str, Any]:
-    store = open_store(points[0].execution.store, for_writing=True)
-    known = {each["name"]: each for each in all_summaries(store)}
-    check_one_code(name, [point for point in points if point.name in known], store)
-    _check(points, store, known)
+@dataclass(frozen=True)
+class Options:
+    """Where the runs are trained, and within which limits."""
 
-    busy = {each["name"] for each in known.values() if each["status"] in ("finished", "running")}
-    for point in (point for point in points if point.name in known and point.name not in busy):
-        budget, spent = Budget(point.execution.max_dollars, point.execution.max_hours), known[point.name]
-        if passed := budget.passed(spent["cost_usd"], spent["wall_s"]):
-            terminal.say(f"{point.name} waits for a higher limit: {passed}.")
-            busy.add(point.name)
-    todo = [point for point in points if point.name not in busy]
-    terminal.say(f"Sweep {name}: {len(points)} runs, {len(todo)} of them to do.", "bold")
-    skipped = []
-    if todo:
-        _confirm(todo, known, yes, terminal)
-        note_plan(store, name, [point.name for point in points])
-        skipped = _run_in_turn(todo, store, stop, terminal, to_stderr)
-        todo = [point for point in todo if point not in skipped]
+    name: str
+    flags: list[str]  # of every run
+    workers: int
+    max_dollars: float | None
+    max_dollars_per_run: float | None
+    task: Task | None
+    switches: dict[str, bool]  # as `launch` takes them
 
-    names = [point.name for point in points]
-    summaries = sorted(
-        (each for each in all_summaries(store) if each["name"] in names), key=lambda each: names.index(each["name"])
+    def plan(self, items: list[Item], search: Search | None = None) -> Plan:
+        own, limits = Version.of(OWN_CODE), (self.max_dollars, self.max_dollars_per_run)
+        return Plan(self.name, requests.new_job(), self.flags, items, own.sha256, self.workers, *limits, search)
+
+
+def sweep(
+    grid: list[tuple[Point, Settings, Version]], options: Options, stop: Stop, terminal: Terminal
+) -> dict[str, Any]:
+    versions, cells = {version.ref: version for _, _, version in grid}, []
+    for version in versions.values():
+        own = [(point, chosen) for point, chosen, each in grid if each is version]
+        read = read_as(version, [point for point, _ in own])
+        cells += [Cell(point, chosen, version, settings) for (point, chosen), settings in zip(own, read, strict=True)]
+    order = [point.name for point, _, _ in grid]
+    cells = distinct(sorted(cells, key=lambda cell: order.index(cell.point.name)), list(grid[0][1]))
+
+    store, known = _store_if_any(cells[0].point, options)
+    for cell in cells:
+        if store and cell.point.name in known:
+            _check_same_code(options.name, cell.point, cell.version, store)
+    others = list(known.values())
+    reused = {
+        cell.point.name: run for cell in cells if cell.point.name not in known and (run := equal_run(cell, others))
+    }
+    # Seed by seed, so that a sweep which its budget cuts short has pairs.
+    seeds = list(dict.fromkeys(cell.chosen.get("seed") for cell in cells))
+    own_cells = sorted(
+        (cell for cell in cells if cell.point.name not in reused), key=lambda cell: seeds.index(cell.chosen.get("seed"))
     )
-    statuses = (
-        dict.fromkeys(names, "not started")
-        | {point.name: "running" for point in skipped}
-        | {each["name"]: each["status"] for each in summaries}
+    plan = options.plan([_item(cell.point, cell.chosen, cell.version, options) for cell in own_cells])
+    finished = {name for name, run in known.items() if run["status"] == "finished"}
+    todo = [cell.point for cell in own_cells if cell.point.name not in finished]
+    terminal.say(f"Sweep {plan.name}: {len(cells)} runs, {len(todo)} of them to do.", "bold")
+    for name, run in reused.items():
+        terminal.say(f"{run['name']} stands in for {name}, which would be the same run.")
+
+    sources = [Version.of(OWN_CODE).files, *(version.files for version in versions.values())]
+    work = Work(
+        replace(plan, workers=max(min(plan.workers, len(todo)), 1)),
+        todo,
+        sources,
+        [run["name"] for run in reused.values()],
     )
-    result = {"name": name, "started": [point.name for point in todo], "runs": statuses}
-    if any(
-        each["status"] == "finished" and each["val_bpb"] is not None and not each["projection"] for each in summaries
-    ):
-        print_comparison(compare(summaries, None), terminal)
-    terminal.say(f"Compare them with: nanochat compare '{name}-*' --store {store.uri}")
-    if set(statuses.values()) - {"finished", "running"}:
-        raise Exit(EXIT_FAILED, result)
-    return result
+    started, progress, store = _start(work, cells[0].point, options, stop, terminal)
+    result = results.of_sweep(progress, cells, reused, terminal) | started
+    terminal.say(f"Compare them with: nanochat compare '{plan.name}-*' --store {store.uri}")
+    return result if _is_left_to_others(started, options) else results.ended(result, progress, store, stop, terminal)
 
 
-def check_one_code(name: str, points: list[Point], store: Store) -> None:
-    """The runs of a sweep stand in one table, so those that exist must be this code's."""
-    for run in (Run(store, point.name) for point in points if not point.execution.mix_code):
-        if (history := run.read()) and other_code(run, history):
-            raise UserError(
-                f"{run.name} was trained by other code. Give another --name to train new runs with yours. "
-                f"`nanochat compare '{name}-*' --store {store.uri}` shows the old ones, and this command with "
-                "--stored-code, without --sky, finishes them with their own code."
-            )
-
-
-def _check(points: list[Point], store: Store, known: dict[str, Summary]) -> None:
-    """Every run's mistakes, before the first one spends anything."""
-    checked = set()
-    for point in points:
-        run, plan = Run(store, point.name), make_plan(point.experiment)
-        source = find_source(point.experiment, plan.tokens, bucket_opener(point.execution))
-        if source.identity not in checked:
-            check_local_text(source)
-            checked.add(source.identity)
-        runtime = choose_runtime(point.execution, 0)
-        if point.execution.check_fit:
-            check_memory(point.experiment, plan, runtime)
-            check_disk(point.experiment, plan, source)
-        if point.name in known:
-            check_same_experiment(run.history().record, source.settle(point.experiment), plan, source.identity)
-
-
-def _confirm(todo: list[Point], known: dict[str, Summary], yes: bool, terminal: Terminal) -> None:
-    rows, seconds, costs = [], [], []
-    for point in todo:
-        estimates = estimate_run(point.experiment, point.execution, list(known.values()))["estimates"]
-        here = hardware_name(choose_runtime(point.execution, 0).device)
-        row = next((row for row in estimates if (row["cloud"], row["gpu"]) == ("yours", here)), None)
-        saved = known.get(point.name)
-        left = 1 - (saved["checkpoint_step"] or 0) / saved["num_iterations"] if saved else 1
-        seconds.append(row and row["wall_s"] * left)
-        costs.append(row["cost_usd"] * left if row and row["cost_usd"] is not None else None)
-        rows.append([point.name, _time(seconds[-1]), dollars(costs[-1]), row["basis"] if row else ""])
-    terminal.table(
-        ["run", "time", "cost", "projected from"], [*rows, ["total", _time(total(seconds)), dollars(total(costs)), ""]]
+def tune(point: Point, wanted: Search, options: Options, stop: Stop, terminal: Terminal) -> dict[str, Any]:
+    own, first = Version.of(OWN_CODE), wanted.start | {"seed": wanted.seed}
+    point = replace(point, name=name_in_sweep(options.name, {"trial": "0", "seed": str(wanted.seed)}))
+    _check_searchable(point, wanted)
+    store, known = _store_if_any(point, options)
+    if store and point.name in known:
+        _check_same_code(options.name, point, own, store)
+    if store and (before := planned_space(store, options.name)) and before.keys() != wanted.space.keys():
+        raise UserError(
+            f"The search {options.name} is over {', '.join(before)}. Give another --name for other settings."
+        )
+    plan = options.plan([_item(point, first, own, options)], wanted)
+    is_done = store and point.name in known and search.is_done(Progress.read(store, plan, Claims(store, plan.name)))
+    terminal.say(
+        f"Search {plan.name}: {wanted.trials} trials, and {2 * len(wanted.fresh_seeds)} runs to confirm the best.",
+        "bold",
     )
-    if None in seconds:
-        terminal.say("Nothing has been measured on this machine. `nanochat train --dry-run` gives an estimate.")
-    terminal.confirm(f"Start {len(todo)} runs?", yes)
+
+    started, progress, store = _start(
+        Work(plan, [] if is_done else [point], [own.files], []), point, options, stop, terminal
+    )
+    result = results.of_search(progress, options.flags, terminal) | started
+    return result if _is_left_to_others(started, options) else results.ended(result, progress, store, stop, terminal)
 
 
-def _run_in_turn(points: list[Point], store: Store, stop: Stop, terminal: Terminal, to_stderr: bool) -> list[Point]:
-    """One after another. A run that fails does not stop the rest; a mistake or an interruption does.
-
-    Returns those that another sweep has taken meanwhile.
-    """
-    skipped = []
-    for number, point in enumerate(points, 1):
-        terminal.say(f"\n[{number}/{len(points)}] {point.name}", "bold")
-        with locked(home() / "locks" / fingerprint(store.uri, point.name), wait=False) as is_free:
-            history = Run(store, point.name).read()
-            if not is_free or (history and run_status(history) in ("running", "finished")):
-                terminal.say("Another process has taken this run, so it is skipped.")
-                skipped.append(point)
-                continue
-            code = run_child(["train", *point.flags, f"--run-name={point.name}"], stop, to_stderr)
-        if code in (EXIT_RESUMABLE, EXIT_USAGE):
-            raise Exit(code)
-    return skipped
+def _start(
+    work: Work, first: Point, options: Options, stop: Stop, terminal: Terminal
+) -> tuple[dict[str, Any], Progress, Store]:
+    started, switches = {}, options.switches
+    if work.points and options.task:
+        started = workers.on_spot(work, options.task, stop, terminal, **switches)
+    elif work.points:
+        started = workers.here(work, stop, terminal, yes=switches["yes"], only_check=switches["only_check"])
+    store = open_store(first.execution.store, for_writing=not work.points)
+    if not work.points:
+        work.note(store)
+    return started, Progress.read(store, work.plan, Claims(store, work.plan.name)), store
 
 
-def _time(seconds: float | None) -> str:
-    return "unknown" if seconds is None else duration(seconds)
+def _is_left_to_others(started: dict[str, Any], options: Options) -> bool:
+    return bool(started and (options.task or options.switches["only_check"]))
+
+
+def _item(point: Point, chosen: Settings, version: Version, options: Options) -> Item:
+    code = "" if version.ref == OWN_CODE else version.sha256
+    return Item(
+        point.name, chosen, point.flags[len(options.flags) :], code, version.commit, make_plan(point.experiment).flops
+    )
+
+
+def _store_if_any(point: Point, options: Options) -> tuple[Store | None, dict[str, Summary]]:
+    """A spot sweep can be quoted without its store. The launch says what is wrong with that."""
+    with suppress(*[UserError, OSError] if options.task else []):
+        store = open_store(point.execution.store)
+        return store, {run["name"]: run for run in all_summaries(store)}
+    return None, {}
+
+
+def _check_same_code(name: str, point: Point, version: Version, store: Store) -> None:
+    """The runs of a sweep stand in one table, so those that exist must be of the code that their place there says."""
+    run, wanted = Run(store, point.name), training_source_sha256(version.files)
+    saved = [attempt.info["code"] for attempt in run.history().attempts if attempt.last("checkpoint")]
+    if point.execution.mix_code or not saved or saved[-1].get("training_sha256") == wanted:
+        return
+    files = stored_source(run, saved[-1]["sha256"])
+    if not files or (training_source_sha256(files) != wanted and not files.items() <= version.files.items()):
+        raise UserError(
+            f"{run.name} was trained by other code. Give another --name to train new runs with yours. "
+            f"`nanochat compare '{name}-*' --store {store.uri}` shows the old ones, and this command with "
+            "--stored-code, without --sky, finishes them with their own code."
+        )
+
+
+def _check_searchable(point: Point, wanted: Search) -> None:
+    """A setting that does nothing may still be searched together with one that gives it an effect."""
+    ends = {name: axis.get("choices") or [axis["low"], axis["high"]] for name, axis in wanted.space.items()}
+    others: list[Settings] = [{}] + [{name: value} for name, values in ends.items() for value in values]
+    for name, values in ends.items():
+        experiments = [replace(point.experiment, **other | {name: value}) for other in others for value in values]
+        idle = [
+            idle_settings(each).get(name) for each in experiments if getattr(each, name) != getattr(type(each)(), name)
+        ]
+        if idle and all(idle):
+            raise UserError(str(idle[0]))

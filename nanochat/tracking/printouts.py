@@ -49,11 +49,16 @@ def print_summary(summary: Summary, store_uri: str, terminal: Terminal) -> None:
 
 def print_estimate(result: dict[str, Any], terminal: Terminal) -> None:
     work = result["workload"]
+    many = f"{work['runs']} runs on {work['workers']} worker(s), each of " * (work["runs"] > 1)
     terminal.say(
-        f"Projections for {work['steps']:,} steps of {work['batch_tokens']:,} tokens, set-up and evaluation included:",
+        f"Projections for {many}{work['steps']:,} steps of {work['batch_tokens']:,} tokens, "
+        "set-up and evaluation included:",
         "bold",
     )
     print_quotes(result["estimates"][:MOST_QUOTES], terminal)
+    for row in result["estimates"][: bool(many)]:
+        parts = ", ".join(f"{name} {duration(seconds)}" for name, seconds in row["parts_s"].items())
+        terminal.say(f"The first row's machine time: {parts}.")
     terminal.say(
         f"Spot rows expect {result['preemptions_per_hour']:.2g} preemptions an hour ({result['preemptions_basis']}). "
         "A cloud's total is for a managed job with its store in S3. `nanochat prices` shows the sources."
@@ -92,12 +97,14 @@ def print_comparison(result: Comparison, terminal: Terminal) -> None:
     header, *rows = comparison_table(result["groups"])
     terminal.table(header, rows)
     terminal.say(COMPARISON_KEY)
+    if result["groups"][1:]:
+        terminal.say(f"The lowest val_bpb is that of {result['best']}.", "bold")
     for basis in {group["core_basis"] for group in result["groups"]} - {None}:
         terminal.say(f"CORE is on {basis}. Scores on other examples are left out.")
     terminal.say("")
     _print_what_was_spent(result["groups"], terminal)
     if any(not group["comparable"] for group in result["groups"]):
-        terminal.say("Not comparable: validated on other rows (other text, tokenizer, context or --eval-tokens).")
+        terminal.say("Not comparable: validated on other rows (other text, context or --eval-tokens).")
     for name, reason in result["left_out"].items():
         terminal.say(f"Left out {name}: {reason}.")
 

@@ -24,6 +24,7 @@ from nanochat.device.ranks import Ranks
 from nanochat.errors import BudgetReached, RunFailed, Stopped, UserError
 from nanochat.export.formats import check_can_log
 from nanochat.footprint import check_disk, check_memory, checkpoint_bytes
+from nanochat.plan import idle_settings
 from nanochat.results.billing import ledger
 from nanochat.store.attempt import Attempt, refuse_if_alive
 from nanochat.store.history import History
@@ -99,6 +100,8 @@ def _check_not_stopped(run: Run) -> None:
 def _open_run(job: Job, run: Run, started: float, views: Views) -> Terms:
     """Find or create it."""
     execution, billing, before = job.execution, _billing(job, run.store), run.read()
+    if not before and (idle := idle_settings(job.experiment)):
+        raise UserError(" ".join(idle.values()))
     if execution.log_model:
         check_can_log(execution)
     if execution.check_fit and not (before and before.finished):

@@ -67,7 +67,8 @@ class Warmup:
             self._chosen.set_exception(error)
             return
         self._chosen.set_result(kernels)
-        if job.runtime.compile and not self._data_ready.is_set():
+        is_warm = job.runtime.compile and torch._dynamo.utils.counters["stats"]["unique_graphs"]  # from an earlier run
+        if job.runtime.compile and not (is_warm or self._data_ready.is_set()):
             alone = replace(job.runtime, ranks=Ranks(), device_batch_size=rows, cuda_graphs=False)
             parts = job.execution.eval_every != NEVER, job.runtime.ranks.size == 1
             with suppress(Interrupted, WorkerFailed):  # cut short, or a fault that training will meet and report itself

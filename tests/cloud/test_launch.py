@@ -158,16 +158,27 @@ def test_a_job_records_the_commit_that_launched_it(cli, sky, monkeypatch):
     assert (code["git_commit"], code["git_dirty"]) == ("a" * 40, True)
 
 
-def test_a_sweep_takes_the_same_path_and_launches_only_runs_that_have_no_job(cli, sky):
+def test_a_sweep_is_checked_like_a_launch_and_its_workers_are_one_launch_with_one_limit(cli, sky, monkeypatch):
     sweep = ("sweep", "--sky", ROOT / "sky/h100_spot.yaml", "--store", cli.settings["store"], "--yes", "--json")
-    assert "TIME_LIMIT" in problems(cli(*sweep, "--depth", 20, "--num-iterations", "auto"))[0]
     assert "only on this machine" in problems(cli(*sweep, "--data", write(Path("own.jsonl"), saved("jsonl"))))[0]
-    assert len(cli(*sweep, "--seeds", "0,1", "--max-dollars", 5).json["started"]) == 2
-    assert len(cli(*sweep, "--seeds", "0,1,7", "--max-dollars", 5).json["started"]) == 1
-    envs = sky.calls()[-1]["envs"]
-    experiment, execution = parse_settings(shlex.split(envs["SETTINGS"]))
-    assert (experiment.seed, experiment.num_iterations, execution.max_dollars) == (7, 2205, 5)
-    assert envs["RUN_NAME"].endswith("-seed=7") and envs["STORE"] == cli.settings["store"]
+    tiny = *sweep, *flags(cli.settings | {"run_name": None, "data": "builtin"}), "--name", "s", "--workers", 2
+    launched = cli(*tiny, "--max-dollars", 5, "--price-per-hour", 1).json
+    assert len(launched["started"]) == 3 and cli(*tiny, "--max-dollars", 5).json["started"] == []
+    (call,) = sky.calls()
+    assert call["words"][call["words"].index("--num-jobs") + 1] == "2" and call["envs"]["COMMAND"] == "work"
+    assert cli("budget", "--json", "--store", cli.settings["store"]).json["committed_usd"] == 5
+
+    monkeypatch.setenv("NANOCHAT_JOB", call["envs"]["NANOCHAT_JOB"])
+    assert cli("work", "--run-name", "s", "--store", call["envs"]["STORE"], call["envs"]["SETTINGS"]).code == 0
+    assert set(cli(*tiny).json["runs"].values()) == {"finished"} and len(sky.calls()) == 1
+
+
+def test_a_spot_sweep_is_quoted_with_neither_skypilot_nor_a_store(cli, sky, s3, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda *a, **k: None)
+    s3.fault = lambda method, path: 403
+    result = cli("sweep", "--sky", ROOT / "sky/h100_spot.yaml", "--check", "--json")
+    quoted = cli("estimate", "--preset", "h100_d12", "--runs", 3, "--json").json["estimates"][0]["cost_usd"]
+    assert problems(result) and json.loads(result.out)["quote"]["cost_usd"] == pytest.approx(quoted)
 
 
 def test_cuda_graphs_are_refused_with_sampled_softmax(sky):
@@ -250,8 +261,8 @@ def test_a_sweep_prepares_each_text_once_and_never_this_pythons_own(cli, sky, s3
     one = slow_vm("--check").json["prepare"]
     sweep = ("sweep", "--sky", ROOT / "sky/h100_spot.yaml", "--yes", "--json", "--seeds", "0,1")
     result = cli(*sweep, *flags(cli.settings | {"run_name": None})).json
-    assert result["prepare"] == one | {"saves_usd": pytest.approx(2 * one["saves_usd"], rel=0.2)}
-    assert len(sky.calls()) == len(s3.objects("tokens.bin")) == len(sky.hub.gets) == 2
+    assert result["prepare"] == one | {"saves_usd": pytest.approx(one["saves_usd"], rel=0.2)}
+    assert len(sky.calls()) == 1 and len(s3.objects("tokens.bin")) == len(sky.hub.gets) == 2
 
 
 def test_a_failure_or_ctrl_c_while_preparing_starts_no_job(sky, s3, slow_vm):

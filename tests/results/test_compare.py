@@ -3,16 +3,20 @@
 import copy
 import csv
 import io
+import random
 from pathlib import Path
 
 import pytest
 from scipy import stats
 
+from chats import conversations
+from corpora import write
 from helpers import flags, sigterm_after
 from nanochat.results.compare import as_csv, compare
 from nanochat.results.report import report_files
+from nanochat.results.verdict import judge
 from nanochat.store.run import Run
-from tasks import write_bundle
+from tasks import jsonl, write_bundle
 
 
 @pytest.fixture
@@ -40,14 +44,14 @@ def test_a_difference_is_real_only_when_the_seeds_support_it(group):
     base, better = [0.854, 0.856, 0.855], [0.840, 0.843, 0.841, 0.839]
     runs = group("a", base) + group("b", better, depth=3) + group("c", [0.850, 0.858, 0.853], depth=4)
     runs += (
-        group("d", [0.5], depth=5) + group("e", [0.5, 0.501], depth=6, rows="other") + group("f", [0.9, 0.901], depth=7)
+        group("d", [0.5], depth=5)
+        + group("e", [0.5, 0.501], depth=6, rows="other")
+        + group("f", [0.9, 0.9021], depth=7)
     )
     result = compare(runs, None)
-    verdicts = ["baseline", "better", "within noise", "needs more seeds", "not comparable", "worse"]
+    verdicts = ["baseline", "needs more seeds", "better", "within noise", "worse", "not comparable"]
     assert list(by_label(result, "verdict").values()) == verdicts
-    assert by_label(result, "p_value")["depth=3"] == pytest.approx(
-        3 * stats.ttest_ind(base, better, equal_var=False).pvalue
-    )
+    assert by_label(result, "p_value")["depth=3"] == pytest.approx(3 * stats.ttest_rel(base, better[:3]).pvalue)
     low, high = stats.t.interval(0.95, 2, 0.855, stats.sem(base))
     assert result["groups"][0]["val_bpb"]["interval"] == pytest.approx((high - low) / 2)
     assert set(by_label(compare(runs, "d0"), "verdict").values()) == {"baseline", "needs more seeds", "not comparable"}
@@ -76,13 +80,57 @@ def test_one_seed_run_in_two_ways_gives_two_groups(cli):
     assert list(by_label(cli("compare", "--json").json, "runs")) == ["device_batch_size=1", "device_batch_size=2"]
 
 
+def test_seeds_are_paired_and_the_verdict_gives_its_interval_its_compute_and_the_seeds_that_it_lacks(group):
+    base, gains = [1.0, 1.03, 0.97, 1.05], [-0.010, -0.012, -0.009, -0.011]
+    runs = group("a", base) + group("b", [a + b for a, b in zip(base, gains, strict=True)], depth=3)
+    for run in runs[4:]:
+        run["plan"]["num_iterations"] *= 2
+    runs += group("c", [0.99, 1.031, 0.965, 1.046], depth=4)
+    _, paired, unsettled = compare(runs, None)["groups"]
+    low, high = stats.t.interval(1 - 0.05 / 2, 3, -0.0105, stats.sem(gains))
+    assert (paired["verdict"], paired["paired"], paired["compute_ratio"]) == ("better", True, 2)
+    assert paired["difference_interval"] == pytest.approx((high - low) / 2)
+    assert unsettled["verdict"] == "within noise" and 2 < unsettled["more_seeds"] < 8
+    for run in runs[4:8]:
+        run["experiment"]["seed"] += 10
+    unpaired = compare(runs[:8], None)["groups"][1]
+    welch = stats.ttest_ind(base, [run["val_bpb"] for run in runs[4:8]], equal_var=False)
+    assert (unpaired["verdict"], unpaired["p_value"]) == ("within noise", pytest.approx(welch.pvalue))
+
+
+@pytest.mark.parametrize("variants", [1, 4])
+def test_with_no_true_effect_at_most_six_verdicts_in_a_hundred_claim_one(variants):
+    rng, wrong = random.Random(0), 0
+    for _ in range(2000):
+        of_seed = [rng.gauss(1, 0.026) for _ in range(3)]
+        base, *others = ({n: at + rng.gauss(0, 0.004) for n, at in enumerate(of_seed)} for _ in range(1 + variants))
+        wrong += any(judge(each, base, variants).verdict in ("better", "worse") for each in others)
+    assert 0.03 < wrong / 2000 <= 0.06
+
+
+def test_a_repeat_can_name_the_baseline_and_tokenizers_compare_on_the_same_text(cli):
+    cli.settings["eval_tokens"] = 4096
+    cli.train(run_name="first"), cli.train(run_name="again"), cli.train(run_name="larger", vocab_size=400)
+    base, larger = cli("compare", "--baseline", "again", "--json").json["groups"]
+    assert base["runs"] == ["first"] and larger["comparable"] and larger["difference"] is not None
+
+
+def test_the_seeds_of_a_fine_tune_are_one_group(cli):
+    cli.train()
+    chats = write(Path("chats.jsonl"), jsonl(conversations(200)))
+    for seed in (0, 1):
+        tuning = {"model": "tiny", "data": chats, "seed": seed, "run_name": f"sft{seed}", "epochs": 0.1}
+        assert cli("sft", *flags(tuning), "--tracking", 0, "--report", 0).code == 0
+    assert [each["runs"] for each in cli("compare", "sft*", "--json").json["groups"]] == [["sft0", "sft1"]]
+
+
 def test_the_frontier_and_unknown_costs(group):
     points = {2: (1.0, 1), 3: (0.9, 2), 4: (0.95, 3), 5: (0.1, None)}
     result = compare(
         [run for depth, (bpb, cost) in points.items() for run in group(f"d{depth}", [bpb], cost, depth=depth)], None
     )
-    assert list(by_label(result, "on_frontier").values()) == [True, True, False, False]
-    assert result["groups"][3]["cost_usd"]["mean"] is None
+    assert by_label(result, "on_frontier") == {"depth=2": True, "depth=3": True, "depth=4": False, "depth=5": False}
+    assert by_label(result, "cost_usd")["depth=5"]["mean"] is None
 
 
 def test_a_run_that_happened_to_prepare_the_data_keeps_its_place_on_the_frontier(group):
@@ -119,47 +167,6 @@ def test_unfinished_runs_are_left_out(cli):
     cli.train()
     assert cli("compare", "--json").json["left_out"] == {"cut": "interrupted"}
     assert cli("compare", "--plot", "plot.png").refused("nanochat reprice")
-
-
-@pytest.mark.slow
-def test_a_sweep_asks_does_only_what_is_unfinished_and_compares(cli):
-    cli.settings |= {"run_name": None, "price_per_hour": 1}
-    sweep = ("sweep", "--name", "s", "--vary", "unembedding-lr=0.008,0.8", "--seeds", "0,1", *flags(cli.settings))
-    for seed in (0, 1):
-        cli.train(run_name=f"s-unembedding_lr=0.008-seed={seed}", seed=seed)
-    with sigterm_after(2):
-        cli.train(run_name="s-unembedding_lr=0.8-seed=0", unembedding_lr=0.8)
-    asked = cli(*sweep)
-    assert (
-        asked.refused("--yes")
-        and "2 of them to do" in asked.out
-        and "total" in asked.out
-        and "unknown" not in asked.out
-    )
-    result = cli(*sweep, "--yes", "--json").json
-    assert result["started"] == [f"s-unembedding_lr=0.8-seed={seed}" for seed in (0, 1)]
-    assert set(result["runs"].values()) == {"finished"} and cli(*sweep, "--json").json["started"] == []
-    assert cli.show("s-unembedding_lr=0.8-seed=0")["attempts"][1]["from_step"] == 2
-    compared = cli("compare", "s-*", "--json", "--csv", "out/t.csv", "--plot", "out/p.png").json
-    assert by_label(compared, "verdict") == {"unembedding_lr=0.008": "baseline", "unembedding_lr=0.8": "better"}
-    assert (
-        Path("out/p.png").read_bytes().startswith(b"\x89PNG") and len(Path("out/t.csv").read_text().splitlines()) == 3
-    )
-    assert cli(*sweep, "--yes", "--matrix-lr", "0.1").refused("matrix_lr (was 0.02")
-
-
-@pytest.mark.parametrize(
-    ("axis", "message"),
-    [
-        ("dept=1,2", "dept is none (did you mean depth?)"),
-        ("lr=1,2", "matrix_lr"),
-        ("depth=2,x", "not a whole number"),
-        ("total_batch_size=128,100", "whole number of rows"),
-    ],
-)
-def test_a_sweep_with_one_bad_point_starts_nothing(cli, home, axis, message):
-    assert cli("sweep", "--yes", "--vary", axis, *flags(cli.settings | {"run_name": None})).refused(message)
-    assert not (home / "runs").exists()
 
 
 def test_the_report_has_every_section_and_keeps_text_as_text(cli, home, tmp_path):

@@ -8,7 +8,6 @@ import pytest
 from helpers import flags, logged_steps
 from journals import WrittenRun, val_bpb_at
 from nanochat.store.storage import LocalStore
-from nanochat.study import sweep
 from nanochat.tracking.mlflow.board import BOARD_TAG
 from nanochat.tracking.mlflow.fields import NOTE_TAG, PARENT_TAG
 from nanochat.tracking.mlflow.sync import Syncer
@@ -146,12 +145,12 @@ def test_a_row_of_an_earlier_release_comes_right(cli, tracking):
 
 
 def test_a_sweep_is_finished_only_when_all_of_its_runs_are(cli, tracking, monkeypatch):
-    def two_of_four(*arguments):
+    def two_of_four(*_, **__):
         for seed in (1, 0):
             WrittenRun(f"s-seed={seed}", ago_s=1000 + 100 * seed).attempt().train(20).end()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(sweep, "run_child", two_of_four)
+    monkeypatch.setattr("nanochat.study.worker.Worker.work", two_of_four)
     assert cli("sweep", "--yes", "--name", "s", "--seeds", "0,1,2,3", *flags(cli.settings | {"run_name": None})).code
     row = synced(cli, tracking)["s"]
     assert row.info.status == "KILLED" and "2 have not started" in row.data.tags[NOTE_TAG]

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nanochat.results.compare import compare, why_unusable
 from nanochat.results.index import all_summaries
-from nanochat.results.report import comparison_files
-from nanochat.results.sweeps import planned_runs, sweep_of
+from nanochat.results.report import comparison_files, search_plots
+from nanochat.results.sweeps import planned_runs, planned_space, sweep_of
 from nanochat.results.tables import comparison_table
 from nanochat.store.history import History
 from nanochat.store.redaction import redact_value
@@ -49,9 +49,11 @@ def log_comparison(client: "MlflowClient", store: Store, sweep: SweepKey) -> Non
 
     if not (parent := _parent(client, sweep)):  # the user has deleted it
         return
-    runs = all_summaries(store, lambda run_name: run_name.startswith(f"{sweep.name}-"))
-    runs = [run for run in runs if sweep_of(run["name"], bool(run["parent"])) == sweep.name and run["attempts"]]
-    waiting = len(planned_runs(store, sweep.name) - {run["name"] for run in runs})
+    planned, space = planned_runs(store, sweep.name), planned_space(store, sweep.name)
+    found = all_summaries(store, lambda run_name: run_name.startswith(f"{sweep.name}-") or run_name in planned)
+    runs = [run for run in found if sweep_of(run["name"], bool(run["parent"])) == sweep.name and run["attempts"]]
+    compared = [run for run in found if run in runs or run["name"] in planned]  # with those that it has used again
+    waiting = len(planned - {run["name"] for run in found})
     version = fingerprint([run["name"] if run["status"] == "running" else run for run in runs], waiting)
     if not runs or parent.data.tags.get(COMPARED_TAG) == version:
         return
@@ -59,15 +61,26 @@ def log_comparison(client: "MlflowClient", store: Store, sweep: SweepKey) -> Non
     if parent.info.start_time > started + 1000:  # it was made for a later run
         parent = replace_row(client, parent, SWEEP_TAG, started)
     parent_id, statuses = parent.info.run_id, [run["status"] for run in runs] + ["stopped"] * waiting
+    if space:  # a search expects some trials to fail or be pruned
+        statuses = ["finished" if each in ("failed", "stopped") else each for each in statuses]
     status = next(each for each in ("running", "failed", "interrupted", "stopped", "finished") if each in statuses)
     ended = max(each["billing"]["since"] + each["wall_s"] for run in runs for each in run["attempts"])
     client.set_terminated(parent_id, STATUSES[status], int(ended * 1000))
     about = f"A sweep of {len(runs)} run(s), which are nested under this one. "
     about += f"Another {waiting} have not started. " * bool(waiting)
-    if all(map(why_unusable, runs)):
-        about += "None has a final val_bpb to compare yet."
+    if space:
+        plots = search_plots(space, [run for run in runs if "-trial=" in run["name"]])
+        log_report(client, parent_id, plots, "search")
+        about += (
+            "".join(f"\n\n![{name}]({picture_url(client, parent_id, f'search/{name}')})" for name in plots) + "\n\n"
+        )
+        compared = [run for run in runs if "-confirm=" in run["name"]]
+    if all(map(why_unusable, compared)):
+        about += (
+            "The winner is yet to be confirmed on fresh seeds." if space else "None has a final val_bpb to compare yet."
+        )
     else:
-        comparison = compare(runs, None)
+        comparison = compare(compared, None)
         log_report(client, parent_id, files := comparison_files(sweep.name, comparison), "comparison")
         about += "The whole comparison is in Artifacts, under `comparison`.\n\n"
         header, *groups = comparison_table(comparison["groups"][:MOST_GROUPS])

@@ -1,0 +1,106 @@
+"""Where a plan's runs stand, and so which one a worker takes next, and with how much money."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from nanochat.billing.spending import known_cost
+from nanochat.results.index import all_summaries
+from nanochat.results.summary import Summary
+from nanochat.store import clock
+from nanochat.store.provenance import is_known_dead
+from nanochat.store.storage import Store
+from nanochat.study.plan import Claim, Claims, Item, Plan
+
+START_S = 900  # for a worker to get from its claim to its attempt, as the watchdog allows
+MARGIN = 2.0  # a run is given this many times what it is expected to need, if the budget has that
+
+
+@dataclass(frozen=True)
+class Progress:
+    plan: Plan
+    claims: list[Claim]
+    runs: dict[str, Summary]
+
+    @classmethod
+    def read(cls, store: Store, plan: Plan, claims: Claims) -> "Progress":
+        taken = claims.read()  # first, so that a run which was let go is seen with its whole cost
+        names = {item.name for item in plan.items} | {claim.item.name for claim in taken if plan.search}
+        return cls(plan, taken, {run["name"]: run for run in all_summaries(store, names.__contains__)})
+
+    @cached_property
+    def latest(self) -> dict[str, Claim]:
+        return {claim.item.name: claim for claim in self.claims}
+
+    @property
+    def spent(self) -> float:
+        return known_cost(list(self.runs.values()))
+
+    def status(self, name: str) -> str:
+        run, claim = self.runs.get(name), self.latest.get(name)
+        if claim and claim.outcome in ("pruned", "failed") and not (run and run["status"] in ("finished", "running")):
+            return claim.outcome
+        return run["status"] if run else "not started"
+
+    def saved_step(self, name: str) -> int:
+        return (self.runs[name]["checkpoint_step"] or 0) if name in self.runs else 0
+
+    def cost(self, name: str) -> float:
+        return known_cost([self.runs[name]]) if name in self.runs else 0.0
+
+    def is_over(self, name: str) -> bool:
+        """Whether this command has no more to do with it. The next command tries a sweep's failed runs again."""
+        claim, limit = self.latest.get(name), self.plan.max_dollars_per_run or math.inf
+        if self.status(name) == "finished" or self.cost(name) >= limit:
+            return True
+        if self.plan.search and self.status(name) in ("pruned", "failed") and "-trial=" in name:
+            return True
+        return bool(claim and claim.plan == self.plan.id and claim.outcome in ("failed", "stopped"))
+
+    def is_taken(self, name: str, worker: int | None = None) -> bool:
+        """By another than this worker. A run whose machine has gone is free for any."""
+        claim, attempts = self.latest.get(name), len(self.runs[name]["attempts"]) if name in self.runs else 0
+        is_open = claim is not None and not claim.outcome
+        if claim and is_open and (claim.plan, claim.worker) == (self.plan.id, worker):
+            return False
+        if claim and is_open and attempts <= claim.attempts:
+            return clock.now() < claim.time + START_S and not is_known_dead(claim.process)
+        return self.status(name) == "running"
+
+    def others(self, worker: int) -> list[Claim]:
+        return [claim for name, claim in self.latest.items() if self.is_taken(name, worker)]
+
+    def free_usd(self, worker: int) -> float:
+        """What is neither spent nor given to another worker's run."""
+        held = sum(max((each.max_dollars or 0) - self.cost(each.item.name), 0) for each in self.others(worker))
+        return (self.plan.max_dollars or math.inf) - self.spent - held
+
+    def needs_usd(self, item: Item) -> float | None:
+        """To finish it, by the cheapest of the finished runs, or else by its own steps. None if there are neither."""
+        flops = {claim.item.name: claim.item.flops for claim in self.claims}
+        rates = [self.cost(name) / flops[name] for name in flops if self.status(name) == "finished"]
+        whole = min(rates) * item.flops if rates else None
+        run, claim = self.runs.get(item.name), self.latest.get(item.name)
+        if run and claim and claim.outcome == "paused" and claim.max_dollars and run["status"] == "stopped":
+            if self.saved_step(item.name) <= claim.step:  # its share did not even pay for a step
+                return max(whole or 0, claim.max_dollars)
+            if whole is None and (steps_usd := run["ledger"]["parts"]["training"]["usd"]):
+                whole = steps_usd * run["num_iterations"] / self.saved_step(item.name)
+        return whole and whole * (1 - self.saved_step(item.name) / run["num_iterations"] if run else 1)
+
+    def share_for(self, item: Item, worker: int, kept_back: float = 0.0) -> float | None:
+        """The most that the run may cost in all; None if what is left cannot pay for it."""
+        free, needs = self.free_usd(worker) - kept_back, self.needs_usd(item)
+        if free <= 0 or free < (needs or 0):
+            return None
+        idle = max(self.plan.workers - len(self.others(worker)), 1)
+        share = min(free, MARGIN * needs) if needs and idle > 1 and free < math.inf else free / idle
+        return min(self.cost(item.name) + share, self.plan.max_dollars_per_run or math.inf)
+
+    def next_of(self, items: list[Item], worker: int, kept_back: float = 0.0) -> tuple[Item, float] | None:
+        """Runs that have begun come first."""
+        waiting = [item for item in items if not (self.is_over(item.name) or self.is_taken(item.name, worker))]
+        for item in sorted(waiting, key=lambda item: item.name not in self.latest):
+            if share := self.share_for(item, worker, kept_back):
+                return item, share
+        return None

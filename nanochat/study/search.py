@@ -1,0 +1,133 @@
+"""`tune`: which settings to try next, which trials to give up, and the runs that confirm the winner."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from nanochat.config import as_flags
+from nanochat.results.compare import why_unusable
+from nanochat.results.sweeps import name_in_sweep
+from nanochat.results.trials import as_study
+from nanochat.store.records import Settings
+from nanochat.store.run import Run
+from nanochat.store.storage import Store
+from nanochat.study.plan import Item, Plan, Search
+from nanochat.study.progress import Progress
+
+RANDOM_TRIALS = 4  # before the model of the results is trusted
+# Under a falling rate, the order of runs part-way says little of their order at the end. So a trial is given up only
+# from this share of its steps, when it trails all of this many finished ones, and the best of them by this factor.
+PRUNE_FROM, PRUNE_AGAINST, PRUNE_FACTOR = 0.25, 3, 1.05
+KEPT_BACK = 1.15  # times what the confirming runs are expected to cost
+NEW_POINT_TRIES = 500
+
+
+def run_count(search: Search) -> int:
+    return search.trials + 2 * len(search.fresh_seeds)
+
+
+def trials_of(progress: Progress) -> list[Item]:
+    """In order. The first has the present settings."""
+    plan, tried = progress.plan, [claim.item for name, claim in progress.latest.items() if "-trial=" in name]
+    return plan.items + [_item(plan, plan.items[0], "trial", n, item.settings) for n, item in enumerate(tried) if n]
+
+
+def score(progress: Progress, item: Item) -> float | None:
+    run = progress.runs.get(item.name)
+    return run["val_bpb"] if run and not why_unusable(run) else None
+
+
+def best_trial(progress: Progress) -> int | None:
+    scores = [(value, n) for n, item in enumerate(trials_of(progress)) if (value := score(progress, item)) is not None]
+    return min(scores)[1] if scores else None
+
+
+def confirming(progress: Progress) -> list[Item]:
+    """The winner and the baseline on seeds that no trial had, since the best of many trials is partly luck."""
+    plan, trials, best = progress.plan, trials_of(progress), best_trial(progress)
+    assert plan.search
+    return [
+        _item(plan, trials[n], "confirm", n, trials[n].settings | {"seed": seed})
+        for seed in (plan.search.fresh_seeds if best else [])
+        for n in (0, best or 0)
+    ]
+
+
+def is_cut_short(progress: Progress) -> bool:
+    """Whether there are trials left to try."""
+    search = progress.plan.search
+    assert search
+    sizes = (
+        len(axis["choices"])
+        if "choices" in axis
+        else axis["high"] - axis["low"] + 1
+        if isinstance(axis["low"], int)
+        else math.inf
+        for axis in search.space.values()
+    )
+    return len(trials_of(progress)) < min(search.trials, math.prod(sizes))
+
+
+def is_done(progress: Progress) -> bool:
+    runs = trials_of(progress) + confirming(progress)
+    return not is_cut_short(progress) and all(progress.is_over(item.name) for item in runs)
+
+
+def next_run(progress: Progress, worker: int) -> tuple[Item, float] | None:
+    plan, trials = progress.plan, trials_of(progress)
+    assert plan.search
+    if not any(claim.plan == plan.id and "-confirm=" in claim.item.name for claim in progress.claims):
+        one_usd = progress.needs_usd(replace(trials[0], name="")) or 0
+        kept_back = KEPT_BACK * 2 * len(plan.search.fresh_seeds) * one_usd
+        if chosen := progress.next_of(trials, worker, kept_back):
+            return chosen
+        has_room = len(trials) < plan.search.trials and progress.share_for(
+            replace(trials[0], name=""), worker, kept_back
+        )
+        if has_room and trials[0].name in progress.latest and (new := _new_trial(progress, plan.search, trials)):
+            return progress.next_of([new], worker, kept_back)
+        if any(progress.is_taken(item.name, worker) for item in trials):  # the winner is not known yet
+            return None
+    return progress.next_of(confirming(progress), worker)
+
+
+def _new_trial(progress: Progress, search: Search, trials: list[Item]) -> Item | None:
+    """None once every combination has been tried."""
+    from optuna.samplers import GPSampler, RandomSampler
+
+    tried = [item.settings for item in trials]
+    scores = [score(progress, item) or (math.inf if progress.is_over(item.name) else None) for item in trials]
+    study, distributions = as_study(search.space, list(zip(tried, scores, strict=True)))
+    study.sampler = GPSampler(seed=(seed := (search.seed * 1000 + len(trials)) % 2**31), n_startup_trials=RANDOM_TRIALS)
+    for _ in range(NEW_POINT_TRIES):
+        asked = {name: _rounded(value, search.space[name]) for name, value in study.ask(distributions).params.items()}
+        if (settings := asked | {"seed": search.seed}) not in tried:
+            return _item(progress.plan, trials[0], "trial", len(trials), settings)
+        study.sampler = RandomSampler(seed := (seed + 7919) % 2**31)
+    return None
+
+
+def _item(plan: Plan, like: Item, axis: str, number: int, settings: Settings) -> Item:
+    name = name_in_sweep(plan.name, {axis: str(number), "seed": str(settings["seed"])})
+    return replace(like, name=name, settings=settings, flags=plan.items[0].flags + as_flags(settings))
+
+
+def _rounded(value: Any, axis: Settings) -> Any:
+    """So that the winner's command is short."""
+    if "choices" in axis or isinstance(value, int):
+        return value
+    return min(max(float(f"{value:.3g}"), axis["low"]), axis["high"])
+
+
+def is_clearly_bad(item: Item, store: Store, progress: Progress) -> bool:
+    trials, run = trials_of(progress), progress.runs.get(item.name)
+    if item not in trials[1:] or not run or not (step := run["val_bpb_step"]) or run["val_bpb"] is None:
+        return False
+    finished = [progress.runs[each.name] for each in trials if score(progress, each)]
+    rivals = [each["name"] for each in finished if each["num_iterations"] == run["num_iterations"]]
+    if len(rivals) < PRUNE_AGAINST or not PRUNE_FROM <= step / run["num_iterations"] < 1:
+        return False
+    rivals.sort(key=lambda name: progress.runs[name]["val_bpb"] or 0)
+    histories = (Run(store, name).history() for name in rivals[:PRUNE_AGAINST])
+    then = [event["val_bpb"] or 0 for each in histories for event in each.events("eval") if event["step"] == step]
+    return len(then) >= PRUNE_AGAINST and run["val_bpb"] > max(*then, PRUNE_FACTOR * min(then))

@@ -1,0 +1,116 @@
+"""A worker trains one of a plan's runs after another, until none is left that the budget can pay for."""
+
+import math
+import os
+import time
+from contextlib import closing
+from dataclasses import replace
+
+from nanochat.billing.machine import SINCE_VARIABLE
+from nanochat.config import as_flags
+from nanochat.errors import EXIT_RESUMABLE, EXIT_STOPPED
+from nanochat.results.figures import dollars, figure
+from nanochat.store import clock, requests
+from nanochat.store.provenance import COMMIT_VARIABLE, this_process
+from nanochat.store.run import Run
+from nanochat.store.stop import Stop
+from nanochat.store.storage import Store
+from nanochat.study import search
+from nanochat.study.plan import Claim, Claims, Item, Plan
+from nanochat.study.progress import Progress
+from nanochat.study.warm_process import WarmProcess
+from nanochat.tracking.terminal import Terminal
+
+WATCH_EVERY_S = 3.0
+MOST_TRIES = 5  # at one run, in a row, with nothing new saved
+
+
+class Worker:
+    def __init__(
+        self, plan: Plan, index: int, store: Store, stop: Stop, terminal: Terminal, process: WarmProcess
+    ) -> None:
+        self._plan, self._index, self._store, self._stop, self._terminal = plan, index, store, stop, terminal
+        self._process, self._claims = process, Claims(store, plan.name)
+        self._billed_until: float | None = None  # so that the time between two runs is counted, and only once
+
+    def work(self, on_own_vm: bool) -> None:
+        """On a VM of its own, it neither waits for others nor outlives a preemption notice."""
+        with closing(self._process):
+            while not self._is_stopped():
+                progress = self._progress()
+                if claim := self._take(progress):
+                    if self._claims.append(claim) and self._train(claim) == EXIT_RESUMABLE and on_own_vm:
+                        self._stop.request("its run was interrupted")
+                elif on_own_vm or not any(each.plan == self._plan.id for each in progress.others(self._index)):
+                    return
+                else:  # another's run may leave money, or lead to more work
+                    time.sleep(WATCH_EVERY_S / 6)
+                    self._billed_until = None
+
+    def _progress(self) -> Progress:
+        return Progress.read(self._store, self._plan, self._claims)
+
+    def _is_stopped(self) -> bool:
+        return bool(self._stop.reason) or requests.was_stopped(Run(self._store, self._plan.name), self._plan.id)
+
+    def _take(self, progress: Progress) -> Claim | None:
+        plan, index = self._plan, self._index
+        if not (chosen := search.next_run(progress, index) if plan.search else progress.next_of(plan.items, index)):
+            return None
+        (item, share), run = chosen, progress.runs.get(chosen[0].name)
+        state = len(run["attempts"]) if run else 0, progress.saved_step(item.name)
+        return Claim(item, plan.id, index, this_process(), clock.now(), *state, None if share == math.inf else share)
+
+    def _train(self, claim: Claim) -> int:
+        item, plan, run = claim.item, self._plan, Run(self._store, claim.item.name)
+        settings = {"run_name": item.name, "store": self._store.uri, "max_dollars": claim.max_dollars}
+        environment = {SINCE_VARIABLE: str(self._billed_until or "")} | self._identity(item)
+        self._process.start(item.code or plan.code, [*plan.flags, *item.flags, *as_flags(settings)], environment)
+        was_pruned = False
+        while (ending := self._process.wait(WATCH_EVERY_S, self._stop)) is None:
+            try:
+                if self._is_stopped():
+                    self._process.terminate()
+                elif plan.search and not was_pruned and search.is_clearly_bad(item, self._store, self._progress()):
+                    was_pruned = True
+                    requests.ask_to_stop(run, run.read())
+            except OSError:  # the run has its own patience with a store that is away
+                continue
+
+        (code, reason), progress = ending, self._progress()
+        if len(attempts := progress.runs[item.name]["attempts"] if item.name in progress.runs else []) > claim.attempts:
+            self._billed_until = attempts[-1]["billing"]["since"] + attempts[-1]["wall_s"]
+        outcome = "pruned" if was_pruned and code else self._outcome(claim, code, reason, progress)
+        while not self._claims.append(replace(claim, time=clock.now(), outcome=outcome, reason=reason)):
+            self._claims.read()
+        self._say(item, outcome, reason, progress)
+        return code
+
+    def _identity(self, item: Item) -> dict[str, str]:
+        job = {requests.JOB_VARIABLE: f"{self._plan.id}-{self._index}"} if requests.JOB_VARIABLE in os.environ else {}
+        return job | {COMMIT_VARIABLE: item.commit}
+
+    def _outcome(self, claim: Claim, code: int, reason: str, progress: Progress) -> str:
+        name = claim.item.name
+        if code == 0:
+            return "finished"
+        if code == EXIT_STOPPED:  # only a share of the budget can grow
+            return "paused" if "--max-dollars" in reason else "stopped"
+        if progress.status(name) == "running" and code != EXIT_RESUMABLE and code > 0:  # another command has it
+            return "paused"
+        tries = [
+            each for each in progress.claims if (each.item.name, each.plan) == (name, claim.plan) and not each.outcome
+        ]
+        is_stuck = sum(each.step == progress.saved_step(name) for each in tries) >= MOST_TRIES
+        return "paused" if (code == EXIT_RESUMABLE or code < 0) and not is_stuck else "failed"
+
+    def _say(self, item: Item, outcome: str, reason: str, progress: Progress) -> None:
+        plan, run = self._plan, progress.runs.get(item.name)
+        done, count = (
+            sum(map(progress.is_over, progress.runs)),
+            search.run_count(plan.search) if plan.search else len(plan.items),
+        )
+        result = f"val_bpb {figure(run['val_bpb'], '.4f')}" if run and outcome == "finished" else f"{outcome}. {reason}"
+        limit = f" of {dollars(plan.max_dollars)}" if plan.max_dollars else ""
+        spent = f" Spent {dollars(progress.spent)}{limit}." if progress.spent else ""
+        self._terminal.say(f"[{done}/{count}] {item.name}: {result.strip().rstrip('.')}.{spent}", "bold")

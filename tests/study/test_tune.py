@@ -1,0 +1,97 @@
+"""`tune`: the search, its pruning, and the confirmation of its winner."""
+
+import json
+import random
+import shlex
+from types import SimpleNamespace
+
+import pytest
+
+from helpers import flags
+from nanochat.results.verdict import judge
+from nanochat.store.run import Run
+from nanochat.study import search
+from nanochat.study.plan import Claim, Item, Plan, Search
+from nanochat.study.progress import Progress
+
+
+def tune(cli, *more):
+    return cli("tune", "--name", "t", "--yes", "--json", *flags(cli.settings | {"run_name": None}), *more)
+
+
+def test_a_search_starts_from_the_present_settings_survives_a_bad_trial_confirms_and_resumes(cli, tracking):
+    cli.settings |= {"tracking": 1, "price_per_hour": 1}
+    space = "--search", "unembedding_lr=0.008,0.8;total_batch_size=128,100", "--confirm-seeds", 2
+    result = tune(cli, *space).json
+    assert result["trials"][0]["settings"] == {"unembedding_lr": 0.008, "total_batch_size": 128, "seed": 0}
+    assert sorted(trial["status"] for trial in result["trials"]) == ["failed", "failed", "finished", "finished"]
+    assert result["best"]["settings"]["unembedding_lr"] == 0.8 and result["verdict"] in ("better", "within noise")
+    base, winner = result["comparison"]["groups"]
+    assert base["seeds"] == winner["seeds"] == ["1001/1001", "1002/1002"] and winner["paired"]
+    assert result["best"]["val_bpb"] == winner["val_bpb"]["mean"]
+    assert tune(cli, *space).json | {"started": None, "quote": None} == result | {"started": None, "quote": None}
+
+    (parent,) = tracking.search_runs(["0"], "run_name = 't'")
+    assert len(tracking.search_runs(["0"], f"tags.mlflow.parentRunId = '{parent.info.run_id}'")) == 6
+    assert "search/progress.png" in [each.path for each in tracking.list_artifacts(parent.info.run_id, "search")]
+    again = cli(*shlex.split(result["best"]["command"])[1:], "--json", "--tracking", 0).json
+    assert again["val_bpb"] == result["best"]["trial_val_bpb"]
+
+
+@pytest.mark.parametrize(
+    ("axis", "said"),
+    [
+        ("matrix_lr=0.1:0.01", "rising range"),
+        ("matrix_lr=0:1:log", "starts above 0"),
+        ("matrix_lr=0.1", "several choices"),
+        ("lr=1:2", "matrix_lr"),
+        ("vocab_size=300,400", "sweep"),
+        ("ngram_lr=0.1:1", "does nothing"),
+    ],
+)
+def test_a_bad_space_is_refused(cli, axis, said):
+    result = tune(cli, "--search", axis)
+    assert result.refused(said) and json.loads(result.out)["exit_code"] == 2
+
+
+def simulated(score, trials, max_dollars=None):
+    """The search's own decisions, over runs that cost a dollar and finish at once."""
+    space = {"matrix_lr": {"choices": list(range(100))}}
+    first = Item("t-trial=0-seed=0", {"matrix_lr": 0, "seed": 0}, [], "", "", 1)
+    plan = Plan("t", "id", [], [first], "", 1, max_dollars, None, Search(space, {}, trials, 0, [1, 2, 3]))
+    claims, runs = [], {}
+    while chosen := search.next_run(Progress(plan, claims, runs), 0):
+        item = chosen[0]
+        claims.append(Claim(item, "id", 0, {}, 0, 0, 0, None, "finished"))
+        ended = {"status": "finished", "projection": None, "val_bpb_step": 8, "num_iterations": 8, "checkpoint_step": 8}
+        runs[item.name] = ended | {"name": item.name, "val_bpb": score(item.settings), "attempts": [{"cost_usd": 1}]}
+    return Progress(plan, claims, runs)
+
+
+def test_with_no_true_effect_the_winner_is_called_better_or_worse_in_at_most_six_searches_of_a_hundred(monkeypatch):
+    def any_trial(progress, _, trials):
+        return search._item(progress.plan, trials[0], "trial", len(trials), {"matrix_lr": len(trials), "seed": 0})
+
+    monkeypatch.setattr(search, "_new_trial", any_trial)
+    rng, wrong = random.Random(0), 0
+    for _ in range(600):
+        of_seed = [rng.gauss(1, 0.026) for _ in range(4)]
+        progress = simulated(lambda settings: of_seed[settings["seed"]] + rng.gauss(0, 0.004), 8)  # noqa: B023
+        scores = [(item.settings["seed"], search.score(progress, item)) for item in search.confirming(progress)]
+        wrong += bool(scores) and judge(dict(scores[1::2]), dict(scores[::2]), 1).verdict in ("better", "worse")
+    assert 0 < wrong / 600 <= 0.06
+
+
+def test_money_is_kept_back_for_the_confirmation():
+    progress = simulated(lambda settings: 2 - settings["matrix_lr"] / 100, 50, max_dollars=10)
+    assert len(search.trials_of(progress)) == 3 and search.is_cut_short(progress) and progress.spent == 9
+
+
+@pytest.mark.parametrize(("step", "val_bpb", "is_bad"), [(4, 1.3, True), (4, 1.24, False), (1, 9, False)])
+def test_only_a_trial_that_is_clearly_bad_is_pruned(monkeypatch, step, val_bpb, is_bad):
+    progress = simulated(lambda settings: 1.0, 4)
+    last = search.trials_of(progress)[-1]
+    progress.runs[last.name] |= {"status": "running", "val_bpb_step": step, "val_bpb": val_bpb}
+    halfway = SimpleNamespace(events=lambda kind: [{"step": 1, "val_bpb": 2}, {"step": 4, "val_bpb": 1.2}])
+    monkeypatch.setattr(Run, "history", lambda run: halfway)
+    assert search.is_clearly_bad(last, None, progress) == is_bad
