@@ -23,7 +23,7 @@ import numpy as np
 from nanochat.config import home
 from nanochat.data import holdout
 from nanochat.data.cache import MANIFEST, Cache, Progress, entry_name
-from nanochat.data.copies import Known, RunningKey, key_of, sparse_keys
+from nanochat.data.copies import Known, RunningKey, among, key_of, sparse_keys
 from nanochat.data.documents import Documents, Text
 from nanochat.data.holdout import BY_CONTENT, HELD_OUT_ONE_IN, HELD_OUT_SHARES
 from nanochat.data.readers.tables import GROUP_DOCUMENTS
@@ -97,6 +97,8 @@ class Corpus:
 
     @property
     def _entry(self) -> str:
+        if self.by_position:  # only stored runs and their branches use it, and they want the text as it was read then
+            return f"corpora/{self.identity}"
         return entry_name("corpora", self.identity, "nanochat.data.sources")  # which gives it `read`
 
     def fetch(self, progress: Progress) -> None:
@@ -291,15 +293,22 @@ def without(known: Known, texts: list[str]) -> list[str]:
     return kept
 
 
-def divided_in(split: Split) -> np.ndarray:
+def _divided_in(split: Split) -> np.ndarray:
     """For each passage whose end is held out, its key and that of its end."""
     divided = split.corpus.summary.get("divided", []) if isinstance(split, CorpusSplit) else []
     return np.array(divided, np.uint64).reshape(-1, 2)
 
 
 def trained_keys(split: Split) -> np.ndarray:
-    """A passage of which only the start is trained on counts too."""
-    return np.concatenate([sparse_keys(passages_in(split.groups())), divided_in(split)[:, 0]])
+    """A passage of which only the start is trained on counts too, with a key that tells where it was cut."""
+    whole, end = _divided_in(split).T
+    return np.concatenate([sparse_keys(passages_in(split.groups())), whole, whole ^ end])
+
+
+def trained_ends(split: Split, trained: np.ndarray) -> np.ndarray:
+    """A held-out end may be too short to be known by its windows, so it goes by the passage that it was cut from."""
+    whole, end = _divided_in(split).T
+    return np.asarray(end[among(whole, trained) & ~among(whole ^ end, trained)])
 
 
 def all_held_out(name: str) -> UserError:

@@ -16,7 +16,7 @@ import numpy as np
 from nanochat.config import Experiment, home
 from nanochat.data import corpus, packing, rows
 from nanochat.data.cache import MANIFEST, Cache, Progress, entry_name, no_progress
-from nanochat.data.copies import Known, among
+from nanochat.data.copies import Known
 from nanochat.data.corpus import CorpusSplit, Split
 from nanochat.data.holdout import BY_CONTENT, Trained
 from nanochat.data.readers.tables import GROUP_DOCUMENTS
@@ -180,9 +180,9 @@ class _Unseen:
 
     @cached_property
     def _known(self) -> Known:
-        """The end of a single document may be too short to tell by, so it goes by the passage that it was cut from."""
-        keys, (whole, end) = self._trained.keys(self._names), corpus.divided_in(self._split).T
-        return Known.trained_on(np.union1d(keys, end[among(whole, keys)]))
+        texts = [self._trained.keys([name]) for name in self._names]
+        ends = [corpus.trained_ends(self._split, keys) for keys in texts]
+        return Known.trained_on(np.unique(np.concatenate(texts + ends)))
 
     def groups(self, epoch: int = 0) -> Iterator[list[str]]:
         return (corpus.without(self._known, group) for group in self._split.groups(epoch))
