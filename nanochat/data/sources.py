@@ -48,9 +48,9 @@ class Source:
         return f"{self.identity}-{self.rule}"
 
     def must_avoid(self, trained: Sequence[str]) -> list[str]:
-        """Of the texts that ancestors have trained on. Between named sets, upstream's split stands."""
-        apart = {PUBLISHED: PUBLISHED, BY_CONTENT: self.trained}.get(self.rule)  # the latter is its own training text
-        return [name for name in trained if not (apart and name.endswith(apart))]
+        """Of the texts that ancestors have trained on. This text's own split stands, and so does upstream's."""
+        apart = PUBLISHED if self.rule == PUBLISHED else self.trained
+        return [name for name in trained if not name.endswith(apart)]
 
     def by_position(self) -> "Source":
         """As the runs that were split by position have it. They trained on files of any name."""
