@@ -1,4 +1,8 @@
-"""Times preparing N and 10 N conversations: python benchmarks/conversations.py FOLDER_OF_SHARDS N CHARACTERS_IN_EACH"""
+"""Times preparing N and 10 N conversations: python benchmarks/conversations.py FOLDER_OF_SHARDS N CHARACTERS_IN_EACH
+
+On two EPYC cores, 100,000 conversations of 1,000 characters took 28 s and 429 MB, and 10,000 took 2.8 s and 427 MB.
+A second core gains nothing, since over half of the work is Python code.
+"""
 
 import itertools
 import json

@@ -13,7 +13,9 @@ from torch._library.custom_ops import OPDEFS
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-# The model of time. docs/performance.md gives the source of each number.
+# The model of time. 798 TFLOP/s is what an H100 SXM is reported to sustain on large products. The other rates are
+# assumed: the peaks are twice that in FP8, and 3.35 TB/s. By others' timings, a d12's step would take about 20 ms
+# longer with FlexAttention than with FlashAttention 3, and about 45 ms longer with torch's flash kernel.
 FLOPS_PER_S = {"bf16": 798e12, "fp8": 1.8 * 798e12, "tf32": 399e12}
 BYTES_PER_S = 3.0e12
 SPECIAL_PER_S = 3.9e12  # exponentials, roots and divisions

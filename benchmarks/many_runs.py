@@ -1,4 +1,8 @@
-"""Times commands on a store of 500 copies of a finished run: python benchmarks/many_runs.py RUN_FOLDER"""
+"""Times commands on a store of 500 copies of a finished run: python benchmarks/many_runs.py RUN_FOLDER
+
+On two busy EPYC cores, with a 60-step run and MLflow on SQLite, `runs` took 4.7 s and then 1.3 s, `compare` 3.5 s,
+and `sync` 193 s and then 11.5 s.
+"""
 
 import json
 import os

@@ -38,7 +38,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "h100_d12_fast": {
         **_D12_ON_A_GPU,
         "recipe": "fast",
-        "num_iterations": 1550,  # docs/fast-recipe.md has the arithmetic
+        "num_iterations": 1550,  # 2,205 less 25% and then 5.5%; see docs/performance.md
         "num_data_shards": 28,
         "eval_every": 500,
         "core_metric_every": -1,
@@ -59,7 +59,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 CAVEATS = {
     "h100_d12_fast": "That h100_d12_fast reaches val_bpb 0.854 is a projection, which nobody has yet run on ClimbMix. "
-    "Its CORE may be lower than the reference's at the same val_bpb. See docs/fast-recipe.md.",
+    "Its CORE may be lower than the reference's at the same val_bpb. See docs/performance.md.",
 }
 
 _D24 = {"depth": 24, "target_param_data_ratio": 8.0, "device": "cuda", "device_batch_size": 16, "fp8": True}

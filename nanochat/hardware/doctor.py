@@ -99,7 +99,7 @@ def fused_kernels(runtime: Runtime, kernels: Kernels) -> Finding:
     used, problems = kernels.describe()["kernels"], _problems(kernels.describe()["kernel_trials"])
     detail = "; ".join([f"none ({runtime.reasons['kernels']})" if used == "none" else used, *problems])
     if problems:
-        return Finding("warn", detail, "Training is right without them, but slower. See docs/kernels.md.")
+        return Finding("warn", detail, "Training is right without them, but slower. See docs/performance.md.")
     return Finding("ok", detail)
 
 

@@ -1,4 +1,4 @@
-"""The shapes of what a store holds as JSON. docs/formats.md describes the files.
+"""The shapes of what a store holds as JSON. docs/architecture.md lists the files.
 
 Keys that a record does not list are kept, and a key is required only if every released version has written it.
 """
