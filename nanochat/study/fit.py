@@ -1,4 +1,9 @@
-"""`estimate --fit`: predicts val_bpb from finished runs, and finds the cheapest way to a target."""
+"""`estimate --fit`: predicts val_bpb from finished runs, and finds the cheapest way to a target.
+
+Only final values are fitted, since curves cross while the rate decays. On a CPU, a ladder of depths 2 and 3 up to 800
+steps of Wikipedia predicted 1.866 (1.777 to 1.938) for 1,600 steps, which reached 1.799. On 100 synthetic ladders of
+two depths, and 100 of three, the 90% range covered 93% and 90% of new runs.
+"""
 
 import math
 import shlex
