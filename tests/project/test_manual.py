@@ -31,6 +31,7 @@ def commands_in(text, is_page):
         blocks = re.findall(r"```(\w*)\n(.*?)```", text, re.DOTALL)
         prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
         code = [line for kind, block in blocks if kind == "sh" for line in block.replace("\\\n", "").splitlines()]
+        code += [line[2:] for _, block in blocks for line in block.splitlines() if line.startswith("$ ")]
         code += [" ".join(span.split()) for span in re.findall(r"`([^`]+)`", prose)]
     return [found.strip() for line in code for found in re.findall(rf"{_START}[^#&|`]*", line)]
 
@@ -101,7 +102,7 @@ def test_a_tasks_preset_and_example_settings_parse(task):
     parse(f"nanochat {envs.get('COMMAND', 'train')} --preset {envs['PRESET']} --market {envs['MARKET']} {example}")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda path: path.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
