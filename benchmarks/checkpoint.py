@@ -13,12 +13,12 @@ from nanochat.device.context import RankContext
 from nanochat.device.runtime import choose_runtime
 from nanochat.model.probe import Prober
 from nanochat.plan import make_plan
+from nanochat.stop import Stop
 from nanochat.store.attempt import Attempt, attempt_info
 from nanochat.store.locations import open_store
 from nanochat.store.run import Run
-from nanochat.store.stop import Stop
 from nanochat.text.tokenizer import Tokenizer
-from nanochat.train.checkpointer import Checkpointer, CheckpointStore
+from nanochat.train.checkpointer import Checkpointer, CheckpointWriter
 from nanochat.train.setup import new_state
 
 
@@ -45,7 +45,7 @@ def main(location: str) -> None:
     checkpointer = Checkpointer(
         RankContext(attempt.stop, attempt.run.store, attempt),
         state,
-        lambda _: CheckpointStore(attempt, state.tensors(), tokenizer, {}, execution, Prober(state.model, 0)),
+        lambda _: CheckpointWriter(attempt, state.tensors(), tokenizer, {}, execution, Prober(state.model, 0)),
     )
     with stop.on_signals():
         for in_flight in (False, True) * 3:

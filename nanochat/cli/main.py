@@ -35,12 +35,12 @@ from nanochat.errors import (
     UserError,
     not_installed,
 )
+from nanochat.stop import Stop
 from nanochat.store import clock
 from nanochat.store.locations import caches_in_use
 from nanochat.store.provenance import own_commit
 from nanochat.store.redaction import redact
 from nanochat.store.source import own_source
-from nanochat.store.stop import Stop
 from nanochat.tracking.terminal import Terminal
 
 NEED_NO_CACHES = ("store", "show", "sync", "ui", "chat", "serve")  # and may run for days

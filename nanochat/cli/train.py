@@ -17,8 +17,9 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     hand_over_if_many(arguments.argv, execution, arguments.stop)
     with stoppable(execution, arguments.started, terminal, arguments.stop) as command:
         with command.stop.interruptible():
-            from nanochat.train.branch import make_job
+            from nanochat.train.branch import make_branch_job
+            from nanochat.train.job import make_job
             from nanochat.train.trainer import train
 
-        job = partial(make_job, experiment, execution)
+        job = partial(make_branch_job if execution.from_ else make_job, experiment, execution)
         return train(job, command)

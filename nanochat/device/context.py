@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from nanochat.device.ranks import Ranks
+from nanochat.stop import Stop
 from nanochat.store.attempt import Attempt
-from nanochat.store.stop import Stop
 from nanochat.store.storage import Store
 
 T = TypeVar("T")

@@ -12,9 +12,9 @@ import psutil
 
 from nanochat.config import AUTO, Execution, usable_cores
 from nanochat.errors import EXIT_FAILED, EXIT_RESUMABLE, EXIT_STOPPED, EXIT_USAGE, Exit, UserError
+from nanochat.stop import Stop
 from nanochat.store import source
 from nanochat.store.provenance import COMMIT_VARIABLE, own_commit
-from nanochat.store.stop import Stop
 
 GRACE_S = 30  # for the others to record why they are ending, once one has failed
 PARENT_VARIABLE = "NANOCHAT_LAUNCHED"  # set for our own children

@@ -17,13 +17,13 @@ from nanochat.loading import from_newest_whole, locate, model_source, stored_mod
 from nanochat.model.probe import is_reference, probe
 from nanochat.plan import make_plan
 from nanochat.results.summary import Summary, summarize
+from nanochat.stop import Stop
 from nanochat.store.attempt import Attempt, attempt_info
 from nanochat.store.bundle import bundle
 from nanochat.store.locations import open_store
 from nanochat.store.records import Settings
 from nanochat.store.run import Run
 from nanochat.store.source import own_source
-from nanochat.store.stop import Stop
 from nanochat.store.storage import json_bytes
 from nanochat.text.template_probe import UPSTREAMS
 from nanochat.tracking.terminal import Terminal

@@ -12,10 +12,10 @@ from nanochat.results.summary import run_status
 from nanochat.results.sweeps import SWEEPS
 from nanochat.spot import skypilot
 from nanochat.spot.skypilot import SkyJob
+from nanochat.stop import Stop
 from nanochat.store import locations, requests
 from nanochat.store.history import AttemptLog, History
 from nanochat.store.run import Run, run_names
-from nanochat.store.stop import Stop
 from nanochat.store.storage import Store
 from nanochat.tracking.terminal import Terminal
 

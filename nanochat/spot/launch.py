@@ -19,10 +19,10 @@ from nanochat.spot import credentials, follow, skypilot
 from nanochat.spot.preflight import Batch, Launch, Preflight
 from nanochat.spot.preparation import plan_preparation
 from nanochat.spot.task import Task, cloud_of
+from nanochat.stop import Stop
 from nanochat.store import clock, requests
 from nanochat.store.provenance import COMMIT_VARIABLE, code_version
 from nanochat.store.run import Run
-from nanochat.store.stop import Stop
 from nanochat.tracking.printouts import print_quotes
 from nanochat.tracking.terminal import Terminal
 from nanochat.train.settings import Point

@@ -13,7 +13,7 @@ from nanochat.errors import Interrupted, RunFailed, UserError
 from nanochat.plan import make_plan
 from nanochat.results.figures import dollars, megabytes
 from nanochat.spot.preflight import Launch, Preflight
-from nanochat.store.stop import Stop
+from nanochat.stop import Stop
 from nanochat.store.storage import LocalStore, Store, free_bytes, retry
 from nanochat.tracking.terminal import Terminal
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from nanochat.config import NEVER, Execution
 from nanochat.errors import BudgetReached, Interrupted, RunFailed, Stopped, StoreUnavailable, UserError
+from nanochat.stop import Stop
 from nanochat.store import clock
 from nanochat.store.history import AttemptLog, History
 from nanochat.store.journal import RECOVERED, Journal, storable
@@ -20,7 +21,6 @@ from nanochat.store.records import AttemptInfo, Event, checked
 from nanochat.store.requests import STOP_COMMAND, asked_to_stop, this_job
 from nanochat.store.run import ATTEMPTS, Run
 from nanochat.store.spare import spare_store
-from nanochat.store.stop import Stop
 from nanochat.store.storage import retry
 
 HEARTBEAT_S = 3.0

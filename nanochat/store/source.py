@@ -30,7 +30,7 @@ _TRAINING = [f"nanochat/train/{name}.py" for name in ("trainer", "branch", "sft"
 _ONLY_WATCH = {
     f"{folder}/{name}.py"
     for folder, names in {
-        "nanochat": "__init__ errors footprint loading",
+        "nanochat": "__init__ errors footprint loading stop",
         "nanochat/tracking": "terminal views",
         "nanochat/results": "compare series summary",
         "nanochat/train": "claim command meter resolve",
@@ -39,7 +39,7 @@ _ONLY_WATCH = {
         "nanochat/evals/core": "bundle evaluate tasks",
         "nanochat/data": "download",
         "nanochat/model": "diagnostics generate probe",
-        "nanochat/store": "attempt clock history locations provenance records redaction run spare stop storage",
+        "nanochat/store": "attempt clock history locations provenance records redaction run spare storage",
         "costs": "ledger",
     }.items()
     for name in names.split()

@@ -9,9 +9,9 @@ from nanochat.errors import EXIT_FAILED, EXIT_RESUMABLE, EXIT_STOPPED, Exit
 from nanochat.results.compare import Comparison, compare, why_unusable
 from nanochat.results.figures import dollars, figure
 from nanochat.results.summary import Summary
+from nanochat.stop import Stop
 from nanochat.store import requests
 from nanochat.store.run import Run
-from nanochat.store.stop import Stop
 from nanochat.store.storage import Store
 from nanochat.study import search
 from nanochat.study.grid import Cell

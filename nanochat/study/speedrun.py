@@ -15,10 +15,10 @@ from nanochat.results.billing import billing_of, last_heard
 from nanochat.results.figures import dollars, duration
 from nanochat.results.report import pipeline_report
 from nanochat.results.summary import summarize
+from nanochat.stop import Stop
 from nanochat.store.locations import bucket_opener, writable_store
 from nanochat.store.records import Settings
 from nanochat.store.run import Run
-from nanochat.store.stop import Stop
 from nanochat.tracking.terminal import Terminal
 
 

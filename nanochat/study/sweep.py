@@ -4,18 +4,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nanochat.data.sources import find_source
 from nanochat.errors import UserError
 from nanochat.plan import idle_settings, make_plan
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import Summary
 from nanochat.results.sweeps import name_in_sweep, planned_space
 from nanochat.spot.task import Task
+from nanochat.stop import Stop
 from nanochat.store import requests
-from nanochat.store.locations import open_store
+from nanochat.store.locations import bucket_opener, open_store
 from nanochat.store.records import Settings
 from nanochat.store.run import Run
 from nanochat.store.source import stored_source, training_source_sha256
-from nanochat.store.stop import Stop
 from nanochat.store.storage import Store
 from nanochat.study import results, search, workers
 from nanochat.study.grid import OWN_CODE, Cell, Version, distinct, equal_run, read_as
@@ -23,6 +24,7 @@ from nanochat.study.plan import Claims, Item, Plan, Search
 from nanochat.study.progress import Progress
 from nanochat.study.workers import Work
 from nanochat.tracking.terminal import Terminal
+from nanochat.train.job import check_same_experiment
 from nanochat.train.settings import Point
 
 
@@ -57,7 +59,7 @@ def sweep(
     store, known = _store_if_any(cells[0].point, options)
     for cell in cells:
         if store and cell.point.name in known:
-            _check_same_code(options.name, cell.point, cell.version, store)
+            _check_same_run(options, cell.point, cell.version, store)
     others = list(known.values())
     reused = {
         cell.point.name: run for cell in cells if cell.point.name not in known and (run := equal_run(cell, others))
@@ -93,7 +95,7 @@ def tune(point: Point, wanted: Search, options: Options, stop: Stop, terminal: T
     _check_searchable(point, wanted)
     store, known = _store_if_any(point, options)
     if store and point.name in known:
-        _check_same_code(options.name, point, own, store)
+        _check_same_run(options, point, own, store)
     if store and (before := planned_space(store, options.name)) and before.keys() != wanted.space.keys():
         raise UserError(
             f"The search {options.name} is over {', '.join(before)}. Give another --name for other settings."
@@ -143,6 +145,15 @@ def _store_if_any(point: Point, options: Options) -> tuple[Store | None, dict[st
         store = open_store(point.execution.store)
         return store, {run["name"]: run for run in all_summaries(store)}
     return None, {}
+
+
+def _check_same_run(options: Options, point: Point, version: Version, store: Store) -> None:
+    _check_same_code(options.name, point, version, store)
+    if version.ref == OWN_CODE:  # another version checks for itself, with its own defaults
+        record, plan = Run(store, point.name).history().record, make_plan(point.experiment)
+        source = find_source(point.experiment, plan.tokens, bucket_opener(point.execution))
+        text = record["source"] if options.task else source.identity  # a VM's copy of the text is the VM's to check
+        check_same_experiment(record, source.settle(point.experiment), plan, text)
 
 
 def _check_same_code(name: str, point: Point, version: Version, store: Store) -> None:

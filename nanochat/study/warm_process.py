@@ -14,9 +14,9 @@ from typing import Any
 
 from nanochat.device.processes import PARENT_VARIABLE
 from nanochat.results.sweeps import SWEEPS
+from nanochat.stop import Stop
 from nanochat.store.run import PATIENCE_S, Run
 from nanochat.store.source import source_of_sha256, unpacked
-from nanochat.store.stop import Stop
 from nanochat.store.storage import Store, retry
 
 # It asks nothing of the code but `main`, so that any version can be run. It leaves before torch would stop compiling,

@@ -30,18 +30,17 @@ from nanochat.results.summary import Summary
 from nanochat.results.sweeps import SWEEPS, note_plan
 from nanochat.spot.launch import Batch, Launch, launch
 from nanochat.spot.task import Task
+from nanochat.stop import Stop
 from nanochat.store import clock, requests
 from nanochat.store.locations import bucket_opener, open_store
 from nanochat.store.run import Run
 from nanochat.store.source import Files, keep_source
-from nanochat.store.stop import Stop
 from nanochat.store.storage import Store
 from nanochat.study.plan import Plan
 from nanochat.study.search import run_count
 from nanochat.study.warm_process import WarmProcess
 from nanochat.study.worker import Worker
 from nanochat.tracking.terminal import Terminal
-from nanochat.train.job import check_same_experiment
 from nanochat.train.settings import Point
 
 
@@ -91,7 +90,7 @@ def here(work: Work, stop: Stop, terminal: Terminal, *, yes: bool, only_check: b
     store = open_store(execution.store, for_writing=True)
     known = {run["name"]: run for run in all_summaries(store)}
     gpus = _gpus(execution, plan.workers)
-    _check(work, store, known)
+    _check(work)
     quote = _quote(work, known, terminal)
     if only_check:
         return {"quote": quote}
@@ -158,11 +157,11 @@ def _within_the_stores_budget(work: Work, store: Store, has_price: bool) -> Iter
         release(store, plan.name)
 
 
-def _check(work: Work, store: Store, known: dict[str, Summary]) -> None:
+def _check(work: Work) -> None:
     """Every run's mistakes, before the first one spends anything."""
     if (work.plan.max_dollars or work.plan.max_dollars_per_run) and not _has_price(work.points[0].execution):
         raise UserError("--max-dollars needs a price, and this machine's is unknown. Give --price-per-hour.")
-    checked, is_ours = set(), {item.name for item in work.plan.items if not item.code}
+    checked = set()
     for point in work.points:
         plan = make_plan(point.experiment)
         source = find_source(point.experiment, plan.tokens, bucket_opener(point.execution))
@@ -172,9 +171,6 @@ def _check(work: Work, store: Store, known: dict[str, Summary]) -> None:
         if point.execution.check_fit:
             check_memory(point.experiment, plan, choose_runtime(point.execution, 0))
             check_disk(point.experiment, plan, source)
-        if point.name in known and point.name in is_ours:
-            record = Run(store, point.name).history().record
-            check_same_experiment(record, source.settle(point.experiment), plan, source.identity)
 
 
 def _quote(work: Work, known: dict[str, Summary], terminal: Terminal) -> dict[str, float | None]:

@@ -132,10 +132,8 @@ def _parents_text(
     return None
 
 
-def make_job(experiment: Experiment, execution: Execution, ranks: Ranks) -> job.Job:
-    made = job.make_job(experiment, execution, bucket_opener(execution), ranks)
-    if not execution.from_:
-        return made
+def make_branch_job(experiment: Experiment, execution: Execution, ranks: Ranks) -> job.Job:
+    made = job.make_job(experiment, execution, ranks)
     made = replace(made, origin=(origin := find_origin(execution, ranks.leader)))
     if not (origin.checkpoint and ranks.leader):
         return made

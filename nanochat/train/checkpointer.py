@@ -35,29 +35,30 @@ class Checkpointer:
     """Every rank makes each call, and the first alone touches the store."""
 
     def __init__(
-        self, context: RankContext, state: TrainState, open_store: Callable[[Attempt], "CheckpointStore"]
+        self, context: RankContext, state: TrainState, open_writer: Callable[[Attempt], "CheckpointWriter"]
     ) -> None:
         self._state, self._ranks = state, context.ranks
-        if store := context.on_leader(open_store):
-            self.store = store
+        if writer := context.on_leader(open_writer):
+            self.writer = writer
 
     def want(self) -> None:
         if self._ranks.leader:
-            self.store.wanted = True
+            self.writer.wanted = True
 
-    def due(self) -> bool:
-        return self._ranks.from_leader(self._ranks.leader and self.store.due(self._state.step))
+    def due(self, must: bool) -> bool:
+        """Whether to start a save now: one that `must` be made, is wanted, or has failed before."""
+        return self._ranks.from_leader(self._ranks.leader and self.writer.due(self._state.step, must))
 
     def start(self, patience_s: float = 0) -> None:
         """Copy the state and return; the copy is written in the background."""
         tensors = self._state.tensors()
         if self._ranks.leader:
-            self.store.start(tensors, self._state.step, patience_s)
+            self.writer.start(tensors, self._state.step, patience_s)
 
     def save_now(self, patience_s: float | None = None) -> None:
         """Return only once the present step is in the store."""
         with self._ranks.together():
-            lacking = self._ranks.leader and self.store.lacks(self._state.step)
+            lacking = self._ranks.leader and self.writer.make_way_for(self._state.step)
         if self._ranks.from_leader(lacking):
             self.start(SAVE_PATIENCE_S if patience_s is None else patience_s)
             with self._ranks.together():
@@ -65,14 +66,14 @@ class Checkpointer:
 
     def wait(self, must_succeed: bool = False) -> None:
         if self._ranks.leader:
-            self.store.wait(must_succeed)
+            self.writer.wait(must_succeed)
 
 
 def _snapshots_for(tensors: Tensors) -> dict[str, Snapshot]:
     return {file: Snapshot(named) for file, named in tensors.items()}
 
 
-class CheckpointStore:
+class CheckpointWriter:
     def __init__(
         self,
         attempt: Attempt,
@@ -92,7 +93,7 @@ class CheckpointStore:
         self._writing: Future[None] | None = None
         self._spare = attempt.spare
         self._damaged: set[Checkpoint] = set()
-        self._taken_step, self._taken_at = attempt.history().first_step, time.monotonic()
+        self._taken_step = attempt.history().first_step
         self._failures: list[float] = []  # when each save failed, since the last that did not
         self.saved_step = self._taken_step  # the first step needs no saving, as the seed or the parent gives it
         self.wanted = False  # a save, as soon as none is under way
@@ -161,20 +162,17 @@ class CheckpointStore:
         self._attempt.journal.append("resume", step=meta["step"], folder=source.folder, weights_sha256=weights_sha256)
         return int(meta["step"])
 
-    def due(self, step: int) -> bool:
-        every, minutes = self._execution.save_every, self._execution.save_minutes or NEVER
+    def due(self, step: int, must: bool) -> bool:
         if self._writing and self._writing.done():
             self.wait()
         self._limit_unsaved_work()
         if step == self._taken_step:
             return False
-        if (every != NEVER and step % every == 0) or self._is_kept(step):
+        if must or self._is_kept(step):
             return True
-        by_clock = minutes != NEVER and time.monotonic() - self._taken_at >= 60 * minutes
         if failures := self._failures:  # tried again at once, and then after pauses that double
-            by_clock |= time.monotonic() - failures[-1] >= min(failures[-1] - failures[0], LONGEST_RETRY_PAUSE_S)
-        # Unlike --save-every, these can wait for a slow store rather than hold up the loop.
-        return self._writing is None and (by_clock or self.wanted)
+            self.wanted |= time.monotonic() - failures[-1] >= min(failures[-1] - failures[0], LONGEST_RETRY_PAUSE_S)
+        return self._writing is None and self.wanted  # these can wait for a slow store rather than hold up the loop
 
     def _is_kept(self, step: int) -> bool:
         return any(step % every == 0 for every in self._kept_every)
@@ -196,7 +194,7 @@ class CheckpointStore:
         snapshots = self._reserved or _snapshots_for(tensors)
         for file, named in tensors.items():
             snapshots[file].take(named)
-        self._taken_step, self._taken_at = step, time.monotonic()
+        self._taken_step = step
         patience_s = max(patience_s, KEPT_PATIENCE_S * self._is_kept(step))  # no later save can stand in for it
         self._writing = self._writer.submit(self._write, snapshots, step, patience_s, self._overtaken)
 
@@ -215,7 +213,8 @@ class CheckpointStore:
             else:
                 raise RunFailed(f"{message}. Mend that, then run the same command to resume.") from error
 
-    def lacks(self, step: int) -> bool:
+    def make_way_for(self, step: int) -> bool:
+        """Ends the save that is under way. Returns whether this step still needs one."""
         self._attempt.check_is_writer()
         may_give_way = self._taken_step != step and not self._is_kept(self._taken_step)
         if self._attempt.stop.reason and self._attempt.run.store.remote and may_give_way:

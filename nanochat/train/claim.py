@@ -40,7 +40,7 @@ def claim(run: Run, job: Job, terms: Terms, command: Command, views: Views) -> I
     """The first rank takes the run's next attempt and keeps its journal. The others leave only their tracebacks."""
     ranks = job.runtime.ranks
     if ranks.leader:
-        with _holding_money(run, terms), _attempt(run, job, terms, command, views) as attempt:
+        with _holding_money(run, terms), _journalled_attempt(run, job, terms, command, views) as attempt:
             ranks.from_leader(attempt.number)
             yield RankContext(command.stop, run.store, attempt, ranks)
         return
@@ -55,7 +55,7 @@ def claim(run: Run, job: Job, terms: Terms, command: Command, views: Views) -> I
 
 
 @contextmanager
-def _attempt(run: Run, job: Job, terms: Terms, command: Command, views: Views) -> Iterator[Attempt]:
+def _journalled_attempt(run: Run, job: Job, terms: Terms, command: Command, views: Views) -> Iterator[Attempt]:
     retry(partial(keep_source, run), PATIENCE_S)
     execution = replace(job.execution, save_minutes=job.execution.save_minutes or terms.saving.interval_s / 60)
     info = attempt_info(command.started, execution, billing=terms.billing, cluster=skypilot_cluster())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nanochat.config import Execution
 from nanochat.device.processes import stop_with_launcher
-from nanochat.store.stop import Stop
+from nanochat.stop import Stop
 from nanochat.tracking.terminal import Terminal
 from nanochat.train.callbacks.notices import Notices
 from nanochat.train.callbacks.watchdog import Watchdog

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 from nanochat.config import NEVER, Execution, Experiment, first_step
 from nanochat.data.cache import Cache, Progress
-from nanochat.data.files import OpenBucket
 from nanochat.data.holdout import BY_POSITION, split_rule
 from nanochat.data.prepare import Data, prepare
 from nanochat.data.sources import Source, find_source
@@ -20,6 +19,7 @@ from nanochat.model import fp8
 from nanochat.model.kernels import choice
 from nanochat.plan import Plan, Rates, make_plan, rates_at
 from nanochat.store.history import History
+from nanochat.store.locations import bucket_opener
 from nanochat.store.provenance import training_sha256
 from nanochat.store.records import RunRecord, Settings
 from nanochat.store.storage import fingerprint
@@ -132,10 +132,10 @@ def check_same_experiment(record: RunRecord, experiment: Experiment, plan: Plan,
         )
 
 
-def make_job(experiment: Experiment, execution: Execution, open_bucket: OpenBucket, ranks: Ranks) -> Job:
+def make_job(experiment: Experiment, execution: Execution, ranks: Ranks) -> Job:
     plan = make_plan(experiment)
     runtime = runtime_for(experiment, plan, execution, ranks)
-    source = find_source(experiment, plan.tokens, open_bucket)
+    source = find_source(experiment, plan.tokens, bucket_opener(execution))
     if execution.attention != "auto" and (obstacle := choice.obstacle(execution.attention, runtime)):
         raise UserError(f"--attention {execution.attention} cannot be used: {obstacle}. Use --attention auto.")
     core_tasks = _core_tasks(execution) if ranks.leader else []

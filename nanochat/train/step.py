@@ -15,7 +15,10 @@ STEPS_TO_DOUBLE_SCALE = 1000
 def train_step(
     state: TrainState, inputs: Tensor, targets: Tensor, rates: Rates, samples: Samples = None, lap: Lap = no_lap
 ) -> Tensor:
-    """Takes this rank's rows. Returns the step's mean loss, still on the device: nothing here waits for it."""
+    """Takes this rank's rows. Returns the step's mean loss, still on the device: nothing here waits for it.
+
+    `accumulate` makes the forward and backward passes. `lap` only lets `nanochat bench` time the parts.
+    """
     # Counted over the whole step, so that the split into ranks and micro-batches cannot matter.
     weight = 1 / state.ranks.sum((targets != IGNORE).sum()).float()
     lap("data")

@@ -29,7 +29,7 @@ from nanochat.train.command import Command
 from nanochat.train.job import Job
 from nanochat.train.meter import Meter
 from nanochat.train.resolve import Terms, resolve, settle_record
-from nanochat.train.resume import resumed_state
+from nanochat.train.start import starting_state
 from nanochat.train.step import train_step
 from nanochat.train.warmup import Warmup
 
@@ -43,12 +43,12 @@ def train(make_job: Callable[[Ranks], Job], command: Command) -> Summary | None:
         job, terms, run = resolve(make_job, command, ranks, views)  # refuses what cannot work, before it costs anything
         if not terms.finished:
             with claim(run, job, terms, command, views) as context:
-                _attempt(job, terms, context, command)
+                run_attempt(job, terms, context, command)
         command.watchdog.finished = True
         return report(run, job, views) if ranks.leader else None
 
 
-def _attempt(job: Job, terms: Terms, context: RankContext, command: Command) -> None:
+def run_attempt(job: Job, terms: Terms, context: RankContext, command: Command) -> None:
     budget, uploads = BudgetLimit(terms, context), Uploads(terms, context)
     command.watchdog.watch(context, budget.check)  # so that both hold while the data is prepared, too
     inputs = prepare(job, context, uploads, command.terminal)
@@ -75,6 +75,8 @@ def _attempt(job: Job, terms: Terms, context: RankContext, command: Command) -> 
 
 @dataclass(frozen=True)
 class Inputs:
+    """What the trainer starts from."""
+
     job: Job
     data: Data
     kernels: Kernels
@@ -108,7 +110,7 @@ class Trainer:
         job = inputs.job
         self.job, self.context, self.callbacks = job, context, callbacks
         # The newest checkpoint's state; or else the parent's, or the seed's.
-        self.state, self.checkpointer, self.choices = resumed_state(context, job, inputs.data, inputs.kernels)
+        self.state, self.checkpointer, self.choices = starting_state(context, job, inputs.data, inputs.kernels)
         self.first_step, self.last_step = self.state.step, job.plan.num_iterations
         rows_per_step = job.plan.total_batch_size // job.experiment.max_seq_len
         self.loader = Loader(inputs.data.train.tokens, rows_per_step, job.runtime.device, context.ranks)

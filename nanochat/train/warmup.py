@@ -20,7 +20,7 @@ from nanochat.model.kernels.choice import Kernels, choose_kernels
 from nanochat.model.kernels.referee import Referee
 from nanochat.model.kernels.worker import Worker, WorkerFailed, unfinished
 from nanochat.plan import Plan, model_config, rates_at
-from nanochat.store.stop import Stop
+from nanochat.stop import Stop
 from nanochat.store.storage import Store
 from nanochat.train.job import Job
 from nanochat.train.setup import new_state, rows_per_pass

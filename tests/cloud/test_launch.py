@@ -1,5 +1,6 @@
 """`launch` and `sweep --sky`, with a stand-in for SkyPilot's command that records what it is asked."""
 
+import json
 import os
 import shlex
 import shutil

@@ -21,11 +21,11 @@ from nanochat.cloud import metadata as services
 from nanochat.config import Execution
 from nanochat.data import packing
 from nanochat.results import summary
+from nanochat.stop import Stop
 from nanochat.store import attempt
 from nanochat.store.locations import open_store
 from nanochat.store.records import sealed, unsealed
 from nanochat.store.run import Run
-from nanochat.store.stop import Stop
 from nanochat.text.tokenizer import Tokenizer
 from nanochat.tracking import feed
 from nanochat.tracking.terminal import Terminal
@@ -248,7 +248,7 @@ def test_the_heartbeat_notices_a_takeover_without_any_save(cli, monkeypatch):
 def test_restarts_without_progress_fail_for_good_until_launched_by_hand(cli, monkeypatch):
     def interrupted_interruptible():
         with monkeypatch.context() as patch:
-            patch.setattr(checkpointer.CheckpointStore, "resume", lambda *_: signal.raise_signal(signal.SIGTERM))
+            patch.setattr(checkpointer.CheckpointWriter, "resume", lambda *_: signal.raise_signal(signal.SIGTERM))
             return cli.train(max_stalled_attempts=2)
 
     assert interrupted_interruptible().code == 75

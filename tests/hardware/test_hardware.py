@@ -236,9 +236,9 @@ def test_cuda_graphs_are_refused_off_cuda(cli):
 
 def test_bench_times_the_step_of_train_without_any_data(cli, home, monkeypatch):
     from nanochat.hardware import bench
-    from nanochat.train import resume, trainer
+    from nanochat.train import start, trainer
 
-    assert bench.train_step is trainer.train_step and bench.new_state is resume.new_state
+    assert bench.train_step is trainer.train_step and bench.new_state is start.new_state
     monkeypatch.setitem(bench.MATMUL_SIDES, "cpu", (256,))
     result = cli("bench", "--json", "--profile", *flags(cli.settings | {"data": "climbmix", "compile": 0})).json
     flops = cli("plan", "--json", *flags(cli.settings)).json["flops_per_token"]

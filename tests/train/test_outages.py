@@ -102,7 +102,7 @@ def test_one_failed_save_is_tried_again_however_long_ago_the_last_one_was(cli, m
 
     def start_and_wait(checkpointer, *patience, start=Checkpointer.start):
         start(checkpointer, *patience)
-        wait([checkpointer.store._writing])
+        wait([checkpointer.writer._writing])
 
     monkeypatch.setattr(LocalStore, "write", fail_once)
     monkeypatch.setattr(Checkpointer, "start", start_and_wait)

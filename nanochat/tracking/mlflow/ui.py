@@ -9,7 +9,7 @@ from contextlib import nullcontext, suppress
 from typing import Any
 
 from nanochat.errors import Interrupted, RunFailed, first_line
-from nanochat.store.stop import Stop
+from nanochat.stop import Stop
 from nanochat.store.storage import Store
 from nanochat.tracking.mlflow.board import ONE_CLICK, update_board
 from nanochat.tracking.mlflow.server import serving

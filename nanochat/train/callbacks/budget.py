@@ -28,7 +28,7 @@ class BudgetLimit(Callback):
         self._step_seconds, self._warned = deque[float](maxlen=50), False
 
     def check(self) -> None:
-        """The watchdog calls this too, so that the limit holds while the run is stuck."""
+        """For the watchdog, so that the limit holds while the run is stuck, or has yet to take a step."""
         if self._context.ranks.leader and (passed := self._passed_at(clock.now())):
             self._context.stop.request(passed, BudgetReached)
 
@@ -36,7 +36,8 @@ class BudgetLimit(Callback):
         self.check()
 
     def on_loss(self, trainer: "Trainer", step: int, loss: float, seconds: float) -> None:
-        self.check()
+        if self._context.ranks.leader and (passed := self._passed_at(clock.now())):
+            trainer.stop(passed, BudgetReached)
         self._step_seconds.append(seconds)
         if len(self._step_seconds) > STEPS_TO_PROJECT_FROM and not (self._warned or self._context.stop.over_budget):
             left_s = (trainer.last_step - step) * statistics.median(self._step_seconds)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from nanochat.cloud.identity import known_cloud
 from nanochat.config import Execution
 from nanochat.errors import Interrupted, StoreUnavailable
-from nanochat.store.stop import Stop
+from nanochat.stop import Stop
 from nanochat.tracking.terminal import Terminal
 from nanochat.train.callbacks import Callback
 

@@ -16,10 +16,10 @@ from costs.budget import Budget
 from costs.ledger import dollars
 from nanochat.config import AUTO, Execution
 from nanochat.errors import EXIT_FAILED, EXIT_RESUMABLE, EXIT_STOPPED, BudgetReached
+from nanochat.stop import Stop
 from nanochat.store import clock
 from nanochat.store.attempt import Attempt
 from nanochat.store.records import Event
-from nanochat.store.stop import Stop
 from nanochat.tracking.terminal import Terminal
 from nanochat.train.callbacks import Callback
 
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from nanochat.device.context import RankContext
     from nanochat.train.trainer import Trainer
 
-# The longest time without progress: until the first step is done and after the last; between them; once asked to stop.
+# The longest time without progress: until the first step is done and after the last; between them; once asked to stop,
+# unless a save is under way.
 START_S, TRAINING_S, STOPPING_S = 900, 300, 30
 OVER_BUDGET_S = 300  # for the last save, progress or not
 TICK_S, LAST_WORDS_S, MOST_STALLS = 0.25, 10, 3

@@ -13,7 +13,7 @@ from nanochat.model.probe import Prober, seeded_probe
 from nanochat.store.provenance import model_code_sha256
 from nanochat.store.records import CheckpointMeta, Choices
 from nanochat.text.template_probe import template_probe
-from nanochat.train.checkpointer import Checkpointer, CheckpointStore
+from nanochat.train.checkpointer import Checkpointer, CheckpointWriter
 from nanochat.train.job import Job
 from nanochat.train.setup import new_state, settle_fp8
 from nanochat.train.state import TrainState
@@ -21,7 +21,7 @@ from nanochat.train.state import TrainState
 log = logging.getLogger(__name__)
 
 
-def resumed_state(
+def starting_state(
     context: RankContext, job: Job, data: Data, kernels: Kernels
 ) -> tuple[TrainState, Checkpointer, Choices]:
     ranks, stop = context.ranks, context.stop
@@ -36,8 +36,8 @@ def resumed_state(
     tensors, meta = state.tensors(), _checkpoint_meta(job, state, data)
     with ranks.together(), stop.interruptible():
         about = data.tokenizer, meta, job.execution, Prober(state.model, job.model_seed)
-        checkpointer = Checkpointer(context, state, lambda attempt: CheckpointStore(attempt, tensors, *about))
-        start = checkpointer.store.resume(tensors, job.fill_initial) if ranks.leader else (0, 0)
+        checkpointer = Checkpointer(context, state, lambda attempt: CheckpointWriter(attempt, tensors, *about))
+        start = checkpointer.writer.resume(tensors, job.fill_initial) if ranks.leader else (0, 0)
     step, state.optimizer.earlier_steps = ranks.from_leader(start)
     state.adopt(tensors, step)
     return state, checkpointer, choices
