@@ -30,7 +30,7 @@
 
   // A sweep's names differ at their ends, so a long one loses its start. The marks keep its characters in order.
   const names = `:is(.ag-cell a[href*="/runs/"] span, [data-testid="experiment-view-compare-runs-card"] svg + span)`;
-  const style = `${names} { direction: rtl } ${names}::before, ${names}::after { content: "\\200e" }`;
+  const style = `${names} { direction: rtl } ${names}::before, ${names}::after { content: "\\200e" / "" }`;
   document.head.append(Object.assign(document.createElement("style"), { textContent: style }));
 
   try {
