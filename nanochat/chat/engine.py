@@ -159,7 +159,7 @@ class Draft:
         logprobs = logits.log_softmax(-1)
         own, (values, ids) = logprobs[range(len(tokens)), tokens].tolist(), logprobs.topk(self._options.logprobs)
         tops = [dict(zip(*row, strict=True)) for row in zip(ids.tolist(), values.tolist(), strict=True)]
-        return [Logprob(token, offset, *each) for token, *each in zip(tokens, own, tops, strict=True)]
+        return [Logprob(token, offset, value, top) for token, value, top in zip(tokens, own, tops, strict=True)]
 
 
 @torch.inference_mode()
@@ -207,7 +207,7 @@ class Engine:
 
     def encode(self, prompt: str) -> list[int]:
         """A raw prompt may come from a chat template, so here the name of a special token is that token."""
-        special, tokens = self.tokenizer.special, []
+        special, tokens = self.tokenizer.special, list[int]()
         whole = prompt.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         for part in filter(None, re.split(f"({'|'.join(map(re.escape, special))})", whole)):
             tokens += [special[part]] if part in special else self.tokenizer.encode_to_array(part).tolist()
