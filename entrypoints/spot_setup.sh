@@ -10,7 +10,7 @@ venv="$HOME/nanochat-venv"
 if [[ ${SKYPILOT_CLUSTER_INFO:-} =~ \"cloud\":\ *\"(AWS|GCP|Azure|Nebius)\" ]]; then
   rm -rf ~/.config/{cudo,doctl,mithril} ~/.{cloudflare,coreweave,fluidstack,hyperbolic,ibm,lambda_cloud,paperspace} \
     ~/.{prime,runpod,scp,seeweb_cloud,shadeform,vastdata,verda,vsphere,yotta}
-  [[ ${SETTINGS:-} == *hf:* ]] || rm -f ~/.cache/huggingface/token
+  [[ "${SETTINGS:-} ${TEXTS:-}" == *hf:* ]] || rm -f ~/.cache/huggingface/token
 fi
 
 needs_gpu=1

@@ -43,11 +43,10 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     from nanochat.study.sweep import Options, sweep
 
     versions = {ref: Version.of(ref) for ref in axes.get("code", [OWN_CODE])}
-    (experiment, execution), codes = (
-        read_settings(arguments),
-        [training_source_sha256(each.files) for each in versions.values()],
-    )
-    name = arguments.name or f"sweep-{fingerprint(asdict(experiment), execution.dtype, execution.fp8, *codes)[:6]}"
+    experiment, execution = read_settings(arguments)
+    codes = [training_source_sha256(each.files) for each in versions.values()]
+    derived = fingerprint(asdict(experiment), execution.dtype, execution.fp8, sorted(axes), codes)
+    name = arguments.name or f"sweep-{derived[:6]}"
     cells = []
     for values in grid:
         chosen = dict(zip(axes, values, strict=True))

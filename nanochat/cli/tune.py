@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     from nanochat.study.plan import Search
     from nanochat.study.sweep import Options, tune
 
-    start, seed = {key: getattr(experiment, key) for key in space}, experiment.seed
+    start, seed = asdict(experiment), experiment.seed
     search = Search(space, start, arguments.trials, seed, [seed + 1001 + n for n in range(arguments.confirm_seeds)])
     with closing(Tracker("MLFLOW_RUN_ID" in os.environ, terminal)):  # the runs have rows of their own
         return tune(

@@ -86,8 +86,8 @@ def close_ended_jobs(store: Store) -> None:
 
 def stop_runs(store: Store, patterns: list[str], terminal: Terminal) -> list[dict[str, Any]]:
     """A sweep's name, or a pattern that covers all of its runs, also keeps its workers from taking more."""
-    sweeps = store.folders(SWEEPS)
-    known = sorted({*run_names(store), *store.folders(requests.REQUESTS), *read_book(store).holds})
+    sweeps, holds = store.folders(SWEEPS), read_book(store).holds
+    known = sorted({*run_names(store), *store.folders(requests.REQUESTS), *holds})
 
     def matches(name: str, pattern: str) -> bool:
         return fnmatchcase(name, pattern) or (name in sweeps and fnmatchcase(f"{name}-", pattern))
@@ -101,7 +101,8 @@ def stop_runs(store: Store, patterns: list[str], terminal: Terminal) -> list[dic
         if status == "finished":
             terminal.say(f"{run.name} has finished, so there is nothing to stop.")
         else:
-            waiting += [run.name] * bool(status != "running" and store.remote and requests.launched_jobs(run))
+            was_launched = run.name in holds or requests.launched_jobs(run)
+            waiting += [run.name] * bool(status != "running" and store.remote and was_launched)
             _close(run, history)
             ends = "will save and end within seconds" if status in ("running", "sweep") else "will not go on"
             terminal.say(f"{run.name} {ends}. Run or launch it again to resume.")
@@ -115,7 +116,8 @@ def stop_runs(store: Store, patterns: list[str], terminal: Terminal) -> list[dic
 
 
 def _close(run: Run, history: History | None) -> None:
-    requests.ask_to_stop(run, history)
+    hold = read_book(run.store).holds.get(run.name)  # which knows of a job whose launch was cut short
+    requests.ask_to_stop(run, history, hold.job if hold else None)
     release(run.store, run.name)
 
 

@@ -81,14 +81,18 @@ def launch(
 
     terminal.say(f"Each VM gets these secrets: {', '.join(preflight.secrets(launches)) or 'none'}.")
     terminal.say(f"A job that gets no machine within {duration(_wait_s(task))} is cancelled.")
-    terminal.confirm(f"Launch {batch.workers if batch else 1} job(s)?", yes)
+    terminal.confirm(f"Launch {job.workers} job(s)?", yes)
     if preparation:
         preparation.run(stop, terminal)
     if batch:
-        batch.write_plan(store, launches, job.max_dollars)
+        batch.write_plan(store, launches, job.max_dollars, job.workers)
     _submit(job, launches, batch, preflight)
     terminal.say(f"Launched {name} as the job {skypilot.job_name(name)}.", "bold")
-    watch = "this same command, or `nanochat ui`" if batch else f"nanochat show {name} --follow --store {store.uri}"
+    watch = (
+        f"`nanochat ui`, or this command with --name {name} --check"
+        if batch
+        else f"nanochat show {name} --follow --store {store.uri}"
+    )
     terminal.say(f"Watch with: {watch}")
     result |= {"started": [each.point.name for each in launches]} | ({} if batch else {"runs": {name: "launched"}})
     return result | {"jobs": follow.report_start(store, name, sys.stdin.isatty(), stop, terminal)}
@@ -115,6 +119,7 @@ class Job:
     id: str
     runs: list[str]  # names or patterns
     max_dollars: float | None  # of those runs, with what they have cost so far
+    workers: int
     limit_s: float  # when the controller cancels it, which bounds what no trainer sees, such as VMs lost in set-up
 
     def holds(self) -> dict[str, Hold]:
@@ -128,6 +133,7 @@ def _job(name: str, launches: list[Launch], batch: Batch | None, preflight: Pref
     patterns, limit = (batch.patterns, batch.max_dollars) if batch else ([name], execution.max_dollars)
     before = [run for run in preflight.runs if any(fnmatchcase(run["name"], each) for each in patterns)]
     spent, quote, cloud = known_cost(before), _quote(launches), cloud_of(first.machines[0])
+    workers = batch.workers if batch else 1
     if (cost := quote["cost_usd"]) is not None:
         budget, hours_s = Budget(limit, execution.max_hours), sum(run["wall_s"] for run in before) + quote["wall_s"]
         if batch and limit is not None and limit < spent + cost:
@@ -135,7 +141,9 @@ def _job(name: str, launches: list[Launch], batch: Batch | None, preflight: Pref
                 raise UserError(
                     f"--max-dollars {limit:g} does not pay for one more run: ${spent + cost:.2f} would pay for all."
                 )
-            preflight.note(f"--max-dollars pays for about {int(batch.runs * (limit - spent) / cost)} of the runs.")
+            paid = int(batch.runs * (limit - spent) / cost)
+            workers = max(min(workers, paid // 2), 1)  # or each would get part-way through a run
+            preflight.note(f"--max-dollars pays for about {paid} of the runs, on {workers} worker(s).")
         elif not batch and (passed := budget.passed(spent + cost, hours_s)):
             raise UserError(f"{name} would stop unfinished, since it is quoted at {passed}. Raise the limit.")
         if limit is None:
@@ -147,10 +155,10 @@ def _job(name: str, launches: list[Launch], batch: Batch | None, preflight: Pref
         raise UserError("There is no quote from which to set a limit. Give --max-dollars.")
 
     price = first.choices[0].per_hour if first.choices else (execution.price_per_hour or 0) * task.nodes
-    paid_s = 3600 * (limit - spent) / price / (batch.workers if batch else 1) if limit and price else math.inf
+    paid_s = 3600 * (limit - spent) / price if limit and price else math.inf
     limit_s = min(paid_s + 2 * _wait_s(task), max(task.seconds("JOB_LIMIT", "24h"), 1.25 * (quote["wall_s"] or 0)))
     credentials.check_lasts(cloud, preflight.key, SUBMIT_S + limit_s)
-    return Job(name, batch.id if batch else requests.new_job(), patterns, limit, limit_s)
+    return Job(name, batch.id if batch else requests.new_job(), patterns, limit, workers, limit_s)
 
 
 def _wait_s(task: Task) -> float:
@@ -199,9 +207,12 @@ def _submit(job: Job, launches: list[Launch], batch: Batch | None, preflight: Pr
     flags, overheads = credentials.sky_config(cloud_of(first.machines[0])), preflight.market().overheads(first.work)
     if batch:
         envs |= {"COMMAND": "work", "TIME_LIMIT": envs["JOB_LIMIT"]}
-        envs["SETTINGS"] = f"--device={first.point.execution.device}"  # for the set-up
-        flags += ["--num-jobs", str(batch.workers)]
-        overheads = replace(overheads, controller_per_hour=overheads.controller_per_hour / batch.workers)
+        envs["SETTINGS"] = f"--device={first.point.execution.device}"  # this and the next are for the set-up
+        envs["TEXTS"] = " ".join(
+            {f"{each.point.experiment.data} {each.point.experiment.val_data}" for each in launches}
+        )
+        flags += ["--num-jobs", str(job.workers)]
+        overheads = replace(overheads, controller_per_hour=overheads.controller_per_hour / job.workers)
     else:
         envs["SETTINGS"] = shlex.join(first.point.changed(max_dollars=job.max_dollars).flags)
     envs |= Rates([choice.offer for choice in first.choices], overheads, clock.now()).as_environment()

@@ -62,7 +62,7 @@ class Batch:
     runs: int
     workers: int
     max_dollars: float | None
-    write_plan: Callable[[Store, list["Launch"], float | None], None]
+    write_plan: Callable[[Store, list["Launch"], float | None, int], None]
 
 
 @dataclass
@@ -188,7 +188,7 @@ class Preflight:
             return True
         if (quota := self._quota(region_of(machine), bool(machine.get("use_spot")))) is None:
             self.note("Your AWS quota cannot be read, so it has not been checked.")
-        return quota is None or quota >= self.task.nodes * VCPUS.get(gpus_of(machine), 1)
+        return quota is None or quota >= self.task.nodes * self._many.get("workers", 1) * VCPUS.get(gpus_of(machine), 1)
 
     def market(self) -> Market:
         return Market(self._machines, self.task.nodes, self.runs, self._has_quota)
@@ -201,7 +201,7 @@ class Preflight:
         if not choices and replace(market, has_quota=lambda _: True).cheapest(work, launch.point.execution):
             raise UserError(
                 'Your quota on AWS is too low for this machine. In Service Quotas, raise "All P Spot Instance '
-                'Requests" to 16 vCPUs for one H100, or to 192 for eight.'
+                'Requests" to 16 vCPUs for each machine with one H100, or 192 with eight.'
             )
         if not choices:
             machines = [each for each in self._machines if cloud_of(each) == cloud_of(self._machines[0])]

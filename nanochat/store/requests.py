@@ -55,8 +55,8 @@ def has_stopped_jobs(run: Run) -> bool:
     return bool(_read(run, "stop")["jobs"])
 
 
-def ask_to_stop(run: Run, history: History | None) -> None:
-    jobs = sorted({*_read(run, "stop")["jobs"], *_read(run, "launch")["jobs"], *_last_job(history)})
+def ask_to_stop(run: Run, history: History | None, job: str | None = None) -> None:
+    jobs = sorted({*_read(run, "stop")["jobs"], *launched_jobs(run), *_last_job(history), *filter(None, [job])})
     _write(run, "stop", {"attempt": history.attempts[-1].number if history and history.attempts else 0, "jobs": jobs})
 
 
@@ -69,19 +69,19 @@ def forget_run(run: Run) -> None:
         run.store.delete(f"{REQUESTS}/{run.name}")
 
 
-def count_start(store: Store) -> int:
-    """How many times this job has begun before without getting as far as its run."""
-    before = len(store.sizes(_starts()))
-    store.write(f"{_starts()}/{before}", b"")
+def count_start(store: Store, run_name: str | None) -> int:
+    """How many times this job has begun before without getting as far as that run."""
+    before = len(store.sizes(_starts(run_name)))
+    store.write(f"{_starts(run_name)}/{before}", b"")
     return before
 
 
-def forget_starts(store: Store) -> None:
-    store.delete(_starts())
+def forget_starts(store: Store, run_name: str | None) -> None:
+    store.delete(_starts(run_name))
 
 
-def _starts() -> str:
-    return f"starts/{fingerprint(this_job())}"
+def _starts(run_name: str | None) -> str:
+    return f"starts/{fingerprint(this_job(), run_name)}"
 
 
 def _last_job(history: History | None) -> list[str]:

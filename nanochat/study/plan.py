@@ -27,7 +27,7 @@ class Item:
 @dataclass(frozen=True)
 class Search:
     space: dict[str, dict[str, Any]]  # for each setting: `choices`, or `low`, `high` and `log`
-    start: Settings
+    start: Settings  # the whole experiment
     trials: int
     seed: int  # that all trials share
     fresh_seeds: list[int]

@@ -1,6 +1,7 @@
 """Where a plan's runs stand, and so which one a worker takes next, and with how much money."""
 
 import math
+import statistics
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,7 +14,8 @@ from nanochat.store.storage import Store
 from nanochat.study.plan import Claim, Claims, Item, Plan
 
 START_S = 900  # for a worker to get from its claim to its attempt, as the watchdog allows
-MARGIN = 2.0  # a run is given this many times what it is expected to need, if the budget has that
+LET_GO_S = 60
+MARGIN = 2.0  # a run is given at least this many times what it is expected to need, if the budget has that
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Progress:
         if self.status(name) == "finished" or self.cost(name) >= limit:
             return True
         if self.plan.search and self.status(name) in ("pruned", "failed") and "-trial=" in name:
-            return True
+            return name in self.runs or bool(claim and claim.plan == self.plan.id)  # a refusal may have been passing
         return bool(claim and claim.plan == self.plan.id and claim.outcome in ("failed", "stopped"))
 
     def is_taken(self, name: str, worker: int | None = None) -> bool:
@@ -65,6 +67,11 @@ class Progress:
             return False
         if claim and is_open and attempts <= claim.attempts:
             return clock.now() < claim.time + START_S and not is_known_dead(claim.process)
+        if claim and is_open and self.status(name) in ("failed", "stopped"):  # its worker is about to say how it ended
+            last = self.runs[name]["attempts"][-1]
+            return clock.now() < last["billing"]["since"] + last["wall_s"] + LET_GO_S and not is_known_dead(
+                claim.process
+            )
         return self.status(name) == "running"
 
     def others(self, worker: int) -> list[Claim]:
@@ -76,10 +83,14 @@ class Progress:
         return (self.plan.max_dollars or math.inf) - self.spent - held
 
     def needs_usd(self, item: Item) -> float | None:
-        """To finish it, by the cheapest of the finished runs, or else by its own steps. None if there are neither."""
+        """To finish it on a warm worker, by the finished runs, or else by its own steps. None if there are neither."""
         flops = {claim.item.name: claim.item.flops for claim in self.claims}
-        rates = [self.cost(name) / flops[name] for name in flops if self.status(name) == "finished"]
-        whole = min(rates) * item.flops if rates else None
+        finished = {name: _usd_by_kind(self.runs[name]) for name in flops if self.status(name) == "finished"}
+        whole = None
+        if finished:  # the first run on each machine has also paid for its boot and compilation
+            starts = sorted(start for start, _ in finished.values())
+            rate = statistics.median(steps / flops[name] for name, (_, steps) in finished.items())
+            whole = rate * item.flops + (starts[0] if len(starts) > self.plan.workers else 0)
         run, claim = self.runs.get(item.name), self.latest.get(item.name)
         if run and claim and claim.outcome == "paused" and claim.max_dollars and run["status"] == "stopped":
             if self.saved_step(item.name) <= claim.step:  # its share did not even pay for a step
@@ -94,7 +105,7 @@ class Progress:
         if free <= 0 or free < (needs or 0):
             return None
         idle = max(self.plan.workers - len(self.others(worker)), 1)
-        share = min(free, MARGIN * needs) if needs and idle > 1 and free < math.inf else free / idle
+        share = min(free, max(MARGIN * needs, free / self.plan.workers)) if needs else free / idle
         return min(self.cost(item.name) + share, self.plan.max_dollars_per_run or math.inf)
 
     def next_of(self, items: list[Item], worker: int, kept_back: float = 0.0) -> tuple[Item, float] | None:
@@ -104,3 +115,10 @@ class Progress:
             if share := self.share_for(item, worker, kept_back):
                 return item, share
         return None
+
+
+def _usd_by_kind(run: Summary) -> tuple[float, float]:
+    """What it cost to start, and what grows with its steps."""
+    parts = run["ledger"]["parts"]
+    share = sum(parts[name]["seconds"] for name in ("setup", "data", "compile")) / max(run["wall_s"], 1e-9)
+    return share * known_cost([run]), (1 - share) * known_cost([run])

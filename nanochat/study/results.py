@@ -116,6 +116,8 @@ def ended(result: dict[str, Any], progress: Progress, store: Store, stop: Stop, 
     terminal.say(f"{plan.name} has cost {dollars(result['cost_usd'])}. The store is {store.uri}.")
     left = [name for name, status in statuses.items() if status not in ("finished", "running", "failed", "pruned")]
     left = [name for name in left if not progress.is_taken(name)]
+    if progress.others(-1):  # another command's workers are at it
+        return result
     failed = [each for each in result["results"] if each["status"] == "failed" and "-trial=" not in each["name"]]
     if stop.reason:
         code, error = EXIT_RESUMABLE, f"Interrupted ({stop.reason}). Run the same command to continue."

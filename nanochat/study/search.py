@@ -4,7 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from nanochat.config import as_flags
+from nanochat.config import Experiment, as_flags, read_fields
+from nanochat.errors import UserError
 from nanochat.results.compare import why_unusable
 from nanochat.results.sweeps import name_in_sweep
 from nanochat.results.trials import as_study
@@ -29,7 +30,7 @@ def run_count(search: Search) -> int:
 def trials_of(progress: Progress) -> list[Item]:
     """In order. The first has the present settings."""
     plan, tried = progress.plan, [claim.item for name, claim in progress.latest.items() if "-trial=" in name]
-    return plan.items + [_item(plan, plan.items[0], "trial", n, item.settings) for n, item in enumerate(tried) if n]
+    return plan.items + [_item(plan, item, "trial", n, item.settings) for n, item in enumerate(tried) if n]
 
 
 def score(progress: Progress, item: Item) -> float | None:
@@ -76,16 +77,20 @@ def is_done(progress: Progress) -> bool:
 def next_run(progress: Progress, worker: int) -> tuple[Item, float] | None:
     plan, trials = progress.plan, trials_of(progress)
     assert plan.search
+    seeds = len(plan.search.fresh_seeds)
     if not any(claim.plan == plan.id and "-confirm=" in claim.item.name for claim in progress.claims):
-        one_usd = progress.needs_usd(replace(trials[0], name="")) or 0
-        kept_back = KEPT_BACK * 2 * len(plan.search.fresh_seeds) * one_usd
-        if chosen := progress.next_of(trials, worker, kept_back):
+
+        def kept_back(*candidates: Item) -> float:
+            dearest = max(trials[best_trial(progress) or 0], *candidates, key=lambda item: item.flops)
+            pair = sum(progress.needs_usd(replace(item, name="")) or 0 for item in (trials[0], dearest))
+            return KEPT_BACK * seeds * pair
+
+        if chosen := progress.next_of(trials, worker, kept_back(trials[0])):
             return chosen
-        has_room = len(trials) < plan.search.trials and progress.share_for(
-            replace(trials[0], name=""), worker, kept_back
-        )
-        if has_room and trials[0].name in progress.latest and (new := _new_trial(progress, plan.search, trials)):
-            return progress.next_of([new], worker, kept_back)
+        has_room = progress.free_usd(worker) > kept_back(trials[0]) and trials[0].name in progress.latest
+        new = _new_trial(progress, plan.search, trials) if has_room and len(trials) < plan.search.trials else None
+        if new and (chosen := progress.next_of([new], worker, kept_back(new))):
+            return chosen
         if any(progress.is_taken(item.name, worker) for item in trials):  # the winner is not known yet
             return None
     return progress.next_of(confirming(progress), worker)
@@ -101,10 +106,24 @@ def _new_trial(progress: Progress, search: Search, trials: list[Item]) -> Item |
     study.sampler = GPSampler(seed=(seed := (search.seed * 1000 + len(trials)) % 2**31), n_startup_trials=RANDOM_TRIALS)
     for _ in range(NEW_POINT_TRIES):
         asked = {name: _rounded(value, search.space[name]) for name, value in study.ask(distributions).params.items()}
-        if (settings := asked | {"seed": search.seed}) not in tried:
-            return _item(progress.plan, trials[0], "trial", len(trials), settings)
+        settings, flops = _as_trained(progress.plan, asked | {"seed": search.seed})
+        if settings not in tried:
+            return _item(progress.plan, replace(trials[0], flops=flops), "trial", len(trials), settings)
         study.sampler = RandomSampler(seed := (seed + 7919) % 2**31)
     return None
+
+
+def _as_trained(plan: Plan, settings: Settings) -> tuple[Settings, float]:
+    """With any setting that does nothing beside the others at its default; and the run's FLOPs."""
+    from nanochat.plan import idle_settings, make_plan
+
+    try:
+        experiment = replace(read_fields(Experiment, plan.search.start if plan.search else {}), **settings)
+        return settings | {name: getattr(Experiment(), name) for name in idle_settings(experiment)}, make_plan(
+            experiment
+        ).flops
+    except UserError:  # the trial will fail with this message
+        return settings, plan.items[0].flops
 
 
 def _item(plan: Plan, like: Item, axis: str, number: int, settings: Settings) -> Item:

@@ -90,7 +90,7 @@ def sweep(
 
 
 def tune(point: Point, wanted: Search, options: Options, stop: Stop, terminal: Terminal) -> dict[str, Any]:
-    own, first = Version.of(OWN_CODE), wanted.start | {"seed": wanted.seed}
+    own, first = Version.of(OWN_CODE), {name: wanted.start[name] for name in (*wanted.space, "seed")}
     point = replace(point, name=name_in_sweep(options.name, {"trial": "0", "seed": str(wanted.seed)}))
     _check_searchable(point, wanted)
     store, known = _store_if_any(point, options)
@@ -118,6 +118,8 @@ def _start(
     work: Work, first: Point, options: Options, stop: Stop, terminal: Terminal
 ) -> tuple[dict[str, Any], Progress, Store]:
     started, switches = {}, options.switches
+    if work.points and _is_out_of_money(work.plan, first, options):
+        work = replace(work, points=[])
     if work.points and options.task:
         started = workers.on_spot(work, options.task, stop, terminal, **switches)
     elif work.points:
@@ -126,6 +128,16 @@ def _start(
     if not work.points:
         work.note(store)
     return started, Progress.read(store, work.plan, Claims(store, work.plan.name)), store
+
+
+def _is_out_of_money(plan: Plan, first: Point, options: Options) -> bool:
+    """Then no worker is started, only to find that out."""
+    if not (plan.max_dollars and (store := _store_if_any(first, options)[0])):
+        return False
+    progress = Progress.read(store, plan, Claims(store, plan.name))
+    return bool(progress.spent) and not (
+        search.next_run(progress, 0) if plan.search else progress.next_of(plan.items, 0)
+    )
 
 
 def _is_left_to_others(started: dict[str, Any], options: Options) -> bool:

@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from nanochat.billing.machine import SINCE_VARIABLE
+from nanochat.billing.spending import release
 from nanochat.config import as_flags
 from nanochat.errors import EXIT_RESUMABLE, EXIT_STOPPED
 from nanochat.results.figures import dollars, figure
@@ -39,9 +40,14 @@ class Worker:
             while not self._is_stopped():
                 progress = self._progress()
                 if claim := self._take(progress):
-                    if self._claims.append(claim) and self._train(claim) == EXIT_RESUMABLE and on_own_vm:
+                    was_interrupted = self._claims.append(claim) and self._train(claim) == EXIT_RESUMABLE
+                    if was_interrupted and on_own_vm and not self._is_stopped():  # which asks for another VM
                         self._stop.request("its run was interrupted")
-                elif on_own_vm or not any(each.plan == self._plan.id for each in progress.others(self._index)):
+                elif not any(each.plan == self._plan.id for each in progress.others(self._index)):
+                    if on_own_vm:  # the last to leave
+                        release(self._store, self._plan.name)
+                    return
+                elif on_own_vm:
                     return
                 else:  # another's run may leave money, or lead to more work
                     time.sleep(WATCH_EVERY_S / 6)
@@ -81,8 +87,9 @@ class Worker:
         if len(attempts := progress.runs[item.name]["attempts"] if item.name in progress.runs else []) > claim.attempts:
             self._billed_until = attempts[-1]["billing"]["since"] + attempts[-1]["wall_s"]
         outcome = "pruned" if was_pruned and code else self._outcome(claim, code, reason, progress)
-        while not self._claims.append(replace(claim, time=clock.now(), outcome=outcome, reason=reason)):
-            self._claims.read()
+        while [each for each in self._claims.read() if each.item.name == item.name][-1].time == claim.time:
+            if self._claims.append(replace(claim, time=clock.now(), outcome=outcome, reason=reason)):
+                break
         self._say(item, outcome, reason, progress)
         return code
 
@@ -95,7 +102,8 @@ class Worker:
         if code == 0:
             return "finished"
         if code == EXIT_STOPPED:  # only a share of the budget can grow
-            return "paused" if "--max-dollars" in reason else "stopped"
+            has_begun = name in progress.runs and len(progress.runs[name]["attempts"]) > claim.attempts
+            return "paused" if "--max-dollars" in reason and has_begun else "stopped"
         if progress.status(name) == "running" and code != EXIT_RESUMABLE and code > 0:  # another command has it
             return "paused"
         tries = [

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 
 from costs.ledger import total
-from costs.transfer import NOT_METERED
 from nanochat.billing.estimate import estimate_run
+from nanochat.billing.pricing import find_billing
 from nanochat.billing.spending import CLAIM_S, Hold, read_book, release, reserve
-from nanochat.cloud.identity import known_cloud, skypilot_cluster
 from nanochat.config import Execution, as_flags, home, usable_cores
 from nanochat.data.prepare import check_local_text
 from nanochat.data.sources import find_source
@@ -57,7 +56,11 @@ class Work:
 
     @property
     def names(self) -> list[str]:
-        return [f"{self.plan.name}-*"] if self.plan.search else [item.name for item in self.plan.items]
+        return (
+            [f"{self.plan.name}-{axis}=*" for axis in ("trial", "confirm")]
+            if self.plan.search
+            else [item.name for item in self.plan.items]
+        )
 
     def write(self, store: Store, plan: Plan) -> None:
         for files in self.sources:
@@ -73,13 +76,13 @@ class Work:
 def on_spot(work: Work, task: Task, stop: Stop, terminal: Terminal, **switches: bool) -> dict[str, Any]:
     plan = work.plan
 
-    def write_plan(store: Store, launches: list[Launch], max_dollars: float | None) -> None:
+    def write_plan(store: Store, launches: list[Launch], max_dollars: float | None, workers: int) -> None:
         """With what the launch has changed, such as the address of text that it uploaded."""
         changes = {
             point.name: each.point.flags[len(point.flags) :] for point, each in zip(work.points, launches, strict=True)
         }
         items = [replace(item, flags=item.flags + changes.get(item.name, [])) for item in plan.items]
-        work.write(store, replace(plan, items=items, max_dollars=max_dollars))
+        work.write(store, replace(plan, items=items, max_dollars=max_dollars, workers=workers))
 
     batch = Batch(plan.name, plan.id, work.names, work.run_count, plan.workers, plan.max_dollars, write_plan)
     return launch(work.points, task, stop, terminal, batch=batch, **switches)
@@ -89,18 +92,23 @@ def here(work: Work, stop: Stop, terminal: Terminal, *, yes: bool, only_check: b
     plan, execution = work.plan, work.points[0].execution
     store = open_store(execution.store, for_writing=True)
     known = {run["name"]: run for run in all_summaries(store)}
-    gpus = _gpus(execution, plan.workers)
+    gpus, price = _gpus(execution, plan.workers), _price(execution, store)
+    if (plan.max_dollars or plan.max_dollars_per_run) and price is None:
+        raise UserError("--max-dollars needs a price, and this machine's is unknown. Give --price-per-hour.")
     _check(work)
     quote = _quote(work, known, terminal)
     if only_check:
         return {"quote": quote}
     terminal.confirm(f"Start {work.run_count} runs on {plan.workers} worker(s)?", yes)
 
-    with _within_the_stores_budget(work, store, _has_price(execution)) as max_dollars:
+    with _within_the_stores_budget(work, store, price is not None) as max_dollars:
         work.write(store, plan := replace(plan, max_dollars=max_dollars))
         requests.note_launch(Run(store, plan.name), plan.id)
         stop_with_launcher(stop)
-        workers = [_worker(plan, index, gpus, execution, stop, terminal) for index in range(plan.workers)]
+        workers = [
+            _worker(plan, index, gpus, replace(execution, price_per_hour=price), stop, terminal)
+            for index in range(plan.workers)
+        ]
         with stop.on_signals(), ThreadPoolExecutor(plan.workers) as pool, suppress(Interrupted):
             for done in [pool.submit(worker.work, on_own_vm=False) for worker in workers]:
                 done.result()
@@ -129,9 +137,9 @@ def _gpus(execution: Execution, workers: int) -> list[str]:
     return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",") if count else []
 
 
-def _has_price(execution: Execution) -> bool:
-    cloud = known_cloud(execution.cloud) or str(skypilot_cluster().get("cloud", "")).lower() or None
-    return execution.price_per_hour is not None or cloud not in NOT_METERED
+def _price(execution: Execution, store: Store) -> float | None:
+    hardware = hardware_name(choose_runtime(execution, 0).device)
+    return find_billing(execution, hardware, torch.cuda.device_count(), 1, store)["price_per_hour"]
 
 
 @contextmanager
@@ -159,8 +167,6 @@ def _within_the_stores_budget(work: Work, store: Store, has_price: bool) -> Iter
 
 def _check(work: Work) -> None:
     """Every run's mistakes, before the first one spends anything."""
-    if (work.plan.max_dollars or work.plan.max_dollars_per_run) and not _has_price(work.points[0].execution):
-        raise UserError("--max-dollars needs a price, and this machine's is unknown. Give --price-per-hour.")
     checked = set()
     for point in work.points:
         plan = make_plan(point.experiment)

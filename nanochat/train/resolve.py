@@ -88,7 +88,7 @@ def _check_relaunch(store: Store, execution: Execution) -> None:
     if execution.run_name:
         _check_not_stopped(Run(store, execution.run_name))
     limit = execution.max_stalled_attempts
-    if limit != NEVER and retry(lambda: count_start(store), PATIENCE_S) >= limit:
+    if limit != NEVER and retry(lambda: count_start(store, execution.run_name), PATIENCE_S) >= limit:
         raise RunFailed(f"This job has failed to start {limit} times in a row. See its log, and launch it again.")
 
 
@@ -122,7 +122,7 @@ def _open_run(job: Job, run: Run, started: float, views: Views) -> Terms:
         check_same_experiment(history.record, stored.experiment, stored.plan, stored.source.identity)
     check_saved_work(run, history)
     if this_job():
-        retry(lambda: forget_starts(run.store), PATIENCE_S)
+        retry(lambda: forget_starts(run.store, execution.run_name), PATIENCE_S)
 
     spent, budget = statement(ledger(history, still_running=False)), Budget(execution.max_dollars, execution.max_hours)
     if history.finished:

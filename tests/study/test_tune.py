@@ -54,6 +54,12 @@ def test_a_bad_space_is_refused(cli, axis, said):
     assert result.refused(said) and json.loads(result.out)["exit_code"] == 2
 
 
+@pytest.fixture(autouse=True)
+def equal_flops(request, monkeypatch):
+    if "cli" not in request.fixturenames:
+        monkeypatch.setattr(search, "_as_trained", lambda plan, settings: (settings, 1))
+
+
 def simulated(score, trials, max_dollars=None):
     """The search's own decisions, over runs that cost a dollar and finish at once."""
     space = {"matrix_lr": {"choices": list(range(100))}}
@@ -63,7 +69,16 @@ def simulated(score, trials, max_dollars=None):
     while chosen := search.next_run(Progress(plan, claims, runs), 0):
         item = chosen[0]
         claims.append(Claim(item, "id", 0, {}, 0, 0, 0, None, "finished"))
-        ended = {"status": "finished", "projection": None, "val_bpb_step": 8, "num_iterations": 8, "checkpoint_step": 8}
+        parts = {name: {"seconds": 0} for name in ("setup", "data", "compile")}
+        ended = {
+            "ledger": {"parts": parts},
+            "wall_s": 1,
+            "status": "finished",
+            "projection": None,
+            "val_bpb_step": 8,
+            "num_iterations": 8,
+            "checkpoint_step": 8,
+        }
         runs[item.name] = ended | {"name": item.name, "val_bpb": score(item.settings), "attempts": [{"cost_usd": 1}]}
     return Progress(plan, claims, runs)
 
