@@ -90,7 +90,10 @@ def evaluate(request: Scoring, command: Command) -> dict[str, Any]:
                 if runtime.device.type == "cpu":
                     batch = min(batch, max(CPU_BATCH_TOKENS // rows.tokens[:, 1:].shape[1], 1))
                 val_bpb = bits_per_byte(row_scores(model, tokenizer, rows.tokens, batch, terminal.progress))
-                record("eval", val_bpb=val_bpb, tokens=rows.tokens[:, 1:].size, val_rows_sha256=rows.sha256)
+                split = split_rule(loaded.meta.get("experiment", {}), loaded.meta.get("data", {}))
+                record(
+                    "eval", val_bpb=val_bpb, tokens=rows.tokens[:, 1:].size, val_rows_sha256=rows.sha256, split=split
+                )
             if "sample" in measures:
                 record("samples", samples=sample(model, tokenizer))
             if tasks:

@@ -1,4 +1,4 @@
-"""Python environments without this project in them, for lm-evaluation-harness and LangChain."""
+"""Python environments without this project in them, for lm-evaluation-harness, TRL and LangChain."""
 
 import json
 import os
@@ -13,7 +13,9 @@ import yaml
 from nanochat.store.storage import fingerprint, locked
 from tasks import jsonl
 
-HARNESS = ("lm-eval[hf,api]==0.4.13", *(f"{name}=={version(name).split('+')[0]}" for name in ("torch", "transformers")))
+OURS = tuple(f"{name}=={version(name).split('+')[0]}" for name in ("torch", "transformers"))
+HARNESS = ("lm-eval[hf,api]==0.4.13", *OURS)
+TRAINERS = (*(Path(__file__).parents[1] / "examples/requirements.txt").read_text().split(), *OURS)
 LANGCHAIN = ("langchain-openai==1.7.4",)
 
 

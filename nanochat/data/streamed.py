@@ -1,10 +1,11 @@
 """`hf:ID[@REVISION][:CONFIG[:SPLIT]]`: a data set of the Hugging Face hub, streamed from its start."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from nanochat.config import user_path
 from nanochat.data import download
@@ -42,15 +43,26 @@ class Stream:
 
         datasets.disable_progress_bars()
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would call a host besides the hub
-        with _explained(self.location):
-            rows = datasets.load_dataset(
-                self.repo, self.config or None, split=self.split or "train", revision=self.revision, streaming=True
-            )
-            for number, row in enumerate(rows, 1):
+        with _explained(self.location, is_local=not self.revision):
+            for number, row in enumerate(self._rows(), 1):
                 if number == 1 and not any(map(self.column.wants, row)):  # or else all would be read to find out
                     strings = [name for name, value in row.items() if isinstance(value, str | None)]
                     raise self.column.missing(f"{self.location}, row 1", strings or list(row))
                 yield f"row {number}", decoded(row)
+
+    def _rows(self) -> Iterable[dict[str, Any]]:
+        import datasets
+
+        folder, split = user_path(self.repo) / self.config, self.split or "train"
+        if self.revision or not any((folder / name).exists() for name in ("state.json", "dataset_dict.json")):
+            return datasets.load_dataset(
+                self.repo, self.config or None, split=split, revision=self.revision, streaming=True
+            )
+        saved = datasets.load_from_disk(folder)  # `save_to_disk` wrote it, and `load_dataset` refuses those
+        splits = saved if isinstance(saved, dict) else {"train": saved}
+        if split not in splits:
+            raise UserError(f"{self.location} has no split {split}. Name one, as in hf:{folder}::{min(splits)}.")
+        return splits[split].with_format(None)
 
 
 def find_stream(location: str, flag: str, column: Columns) -> Stream:
@@ -60,6 +72,8 @@ def find_stream(location: str, flag: str, column: Columns) -> Stream:
     repo, revision, config, split = (part or "" for part in parts.groups())
     if user_path(repo).is_dir():
         return Stream(str(user_path(repo)), None, config, split, column)
+    if repo.startswith((".", "/", "~")) or user_path(repo).is_file():
+        raise UserError(f"{flag} {location} names no folder. Check the path; for a single file, leave out hf:.")
     if not re.fullmatch("[0-9a-f]{40}", revision):
         from huggingface_hub import HfApi
 
@@ -69,7 +83,7 @@ def find_stream(location: str, flag: str, column: Columns) -> Stream:
 
 
 @contextmanager
-def _explained(location: str) -> Iterator[None]:
+def _explained(location: str, is_local: bool = False) -> Iterator[None]:
     try:
         yield
     except UserError:
@@ -77,6 +91,5 @@ def _explained(location: str) -> Iterator[None]:
     except Exception as error:  # the library has no base class for its errors
         download.raise_if_busy(error)
         cause = " ".join(str(error).split())[:400] or type(error).__name__
-        raise UserError(
-            f"{location} cannot be read ({cause}). Check the name, config and split, the network, and HF_TOKEN."
-        ) from error
+        remedy = "its files, config and split" if is_local else "the name, config and split, the network, and HF_TOKEN"
+        raise UserError(f"{location} cannot be read ({cause}). Check {remedy}.") from error

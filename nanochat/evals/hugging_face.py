@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -84,21 +85,35 @@ class HuggingFaceTokenizer:
         return sizes
 
 
+def _refuse_own_code(name: str, config: dict[str, Any]) -> None:
+    from transformers import CONFIG_MAPPING
+
+    if config.get("model_type") == "nanochat_on_spot":
+        raise UserError(
+            f"hf:{name} is a nanochat export, and `eval` runs no code from a model's folder. Make a run of the folder "
+            "with `nanochat import FOLDER --run-name NAME`, and give --model NAME."
+        )
+    if "auto_map" in config and config.get("model_type") not in CONFIG_MAPPING:
+        raise UserError(f"hf:{name} needs code of its own, which `eval` does not run. Use another model.")
+
+
 @torch.no_grad()
 def load_hugging_face(
     name: str, device: torch.device, dtype: torch.dtype
 ) -> tuple[HuggingFaceModel, HuggingFaceTokenizer]:
     """Runs no code from the model's repository."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer, PretrainedConfig
 
+    is_local = name.startswith((".", "/")) or Path(name).exists()
+    if is_local and not Path(name, "config.json").is_file():
+        raise UserError(f"hf:{name} has no config.json. Give the folder that `save_pretrained` wrote.")
     try:
+        _refuse_own_code(name, PretrainedConfig.get_config_dict(name)[0])
         tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         loaded: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        cause = first_line(error)
-        raise UserError(
-            f"hf:{name} cannot be loaded: {cause} Check the name and the network, and HF_TOKEN if it is gated."
-        ) from error
+        remedy = "the folder's files" if is_local else "the name and the network, and HF_TOKEN if it is gated"
+        raise UserError(f"hf:{name} cannot be loaded: {first_line(error)} Check {remedy}.") from error
     bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     model = HuggingFaceModel(loaded.to(device).eval())
     probe = torch.arange(4, device=device)[None]

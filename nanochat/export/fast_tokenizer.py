@@ -11,6 +11,9 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from nanochat.store.storage import json_bytes
 from nanochat.text.tokenizer import Tokenizer
 
+# Collators leave the pad token out of the loss, so it is one that the model never has to write.
+PAD = "<|output_end|>"
+TEMPLATE_FILE = "chat_template.jinja"
 # transformers finds special tokens in a rendered conversation by their spelling. So that a message which spells one
 # stays text, the template breaks the spelling with these noncharacters, and the tokenizer then takes them out.
 _BREAK = "\ufdd0\ufdd1\ufdd0"
@@ -66,7 +69,7 @@ def tokenizer_files(ours: Tokenizer, context: int, is_chat_model: bool) -> dict[
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": "<|bos|>",
         "eos_token": "<|assistant_end|>" if is_chat_model else "<|bos|>",
-        "pad_token": "<|bos|>",
+        "pad_token": PAD,
         "model_max_length": context,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
@@ -75,8 +78,17 @@ def tokenizer_files(ours: Tokenizer, context: int, is_chat_model: bool) -> dict[
     return {
         "tokenizer.json": _converted(ours).to_str().encode(),
         "tokenizer_config.json": json_bytes(config),
-        "chat_template.jinja": template.encode(),
+        TEMPLATE_FILE: template.encode(),
     }
+
+
+def tokenizer_from(data: bytes) -> Tokenizer:
+    """Ours again, from a tokenizer.json."""
+    stored, byte_of = json.loads(data), {letter: byte for byte, letter in bytes_to_unicode().items()}
+    vocabulary = stored["model"]["vocab"]
+    tokens = [bytes(byte_of[letter] for letter in token) for token in sorted(vocabulary, key=vocabulary.get)]
+    pattern = stored["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"]
+    return Tokenizer(tokens, pattern, [added["content"] for added in stored["added_tokens"]])
 
 
 def _converted(ours: Tokenizer) -> tokenizers.Tokenizer:

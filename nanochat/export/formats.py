@@ -96,19 +96,16 @@ def _portable(source: Checkpoint, model: gpt.GPT, code: Files) -> Portable:
 def _training_data(meta: CheckpointMeta, run: Run | None) -> Iterator[str | None]:
     """The --data of the run and of each ancestor. None stands for those of which there is no record."""
     experiment, seen = meta["experiment"], set[str]()
-    is_known = meta["data"].keys() != {"tokenizer_sha256"}  # which is all that an import knows
-    while is_known:
-        yield experiment["data"]
+    is_known = "rows_sha256" in meta["data"]  # an import does not know its text
+    while True:
+        yield experiment["data"] if is_known else None
         if not (base := experiment.get("base_run")):
             return
         parent = Run(run.store, base).read() if run and base not in seen else None
         if not parent or parent.record["id"] != experiment["base_id"]:
             break
-        experiment, is_known, seen = (
-            parent.record["experiment"],
-            parent.record.get("source") != "imported",
-            {base, *seen},
-        )
+        experiment, is_known = parent.record["experiment"], parent.record.get("source") != "imported"
+        seen.add(base)
     yield None
 
 

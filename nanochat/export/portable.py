@@ -33,9 +33,11 @@ class Portable:
         """What a loader builds the model from."""
         return {"gpt": asdict(self.model.config), "model_seed": model_seed(self.meta)}
 
-    def save_weights(self, path: Path, prefix: str = "") -> None:
+    def save_weights(self, path: Path, prefix: str = "", head_rows: int | None = None) -> None:
         """With every buffer, since a loader may build the model without values."""
-        tensors = dict(self.model.named_buffers()) | self.model.state_dict()
+        tensors = dict(self.model.named_buffers()) | self.model.state_dict(keep_vars=True)
+        head = set(self.model.head.parameters())
+        tensors = {name: each.data[:head_rows] if each in head else each.data for name, each in tensors.items()}
         copies = {
             prefix + name: each.to(self.dtypes.get(name, each.dtype), copy=True) for name, each in tensors.items()
         }
@@ -44,15 +46,19 @@ class Portable:
         save_file(copies, path, metadata={"format": "pt"})
         path.chmod(usual_mode)
 
-    @torch.no_grad()
     def check(self, logits_of: Callable[[Tensor], Tensor]) -> float:
-        """The largest difference between a copy's logits and the model's. Raises unless it is only rounding."""
-        config = self.model.config
-        tokens = torch.arange(min(config.context, MOST_POSITIONS))[None] ** 2 * 7919 % config.vocab_size
-        error = float((logits_of(tokens) - self.model.logits(self.model(tokens))).abs().max())
-        if not error <= TOLERANCE:
-            raise RunFailed(
-                f"The copy's logits differ from the model's by {error:.2g}, so it was not kept. The model must keep "
-                "its tensors as parameters or buffers, and draw no random numbers in a pass."
-            )
-        return error
+        return logit_error(self.model, logits_of)
+
+
+@torch.no_grad()
+def logit_error(model: GPT, logits_of: Callable[[Tensor], Tensor]) -> float:
+    """The largest difference between a copy's logits and the model's. Raises unless it is only rounding."""
+    config = model.config
+    tokens = torch.arange(min(config.context, MOST_POSITIONS))[None] ** 2 * 7919 % config.vocab_size
+    error = float((logits_of(tokens) - model.logits(model(tokens))).abs().max())
+    if not error <= TOLERANCE:
+        raise RunFailed(
+            f"The copy's logits differ from the model's by {error:.2g}, so it was not kept. The model must keep "
+            "its tensors as parameters or buffers, and draw no random numbers in a pass."
+        )
+    return error

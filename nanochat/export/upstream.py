@@ -75,7 +75,7 @@ def read_upstream(folder: Path, choice: str | None) -> UpstreamModel:
         there = (
             f"Choose with --checkpoint: {', '.join(found)}"
             if found
-            else "Give the folder that holds base_checkpoints and tokenizer"
+            else "Give the folder that holds base_checkpoints and tokenizer, or an export's config.json"
         )
         raise UserError(f"{folder} has {len(found)} of upstream's models. {there}.")
     path = found[choice]

@@ -6,36 +6,24 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from nanochat import checkpoint
-from nanochat.billing.pricing import find_billing
 from nanochat.checkpoint import MODEL, Checkpoint, trained_template
-from nanochat.config import Execution, Experiment
+from nanochat.config import Experiment
 from nanochat.errors import UserError
 from nanochat.export.formats import claimed
+from nanochat.export.imported_run import Imported
 from nanochat.export.upstream import UpstreamModel, read_upstream, write_upstream
 from nanochat.loading import from_newest_whole, locate, model_source, stored_model
 from nanochat.model.probe import is_reference, probe
 from nanochat.plan import make_plan
-from nanochat.results.summary import Summary, summarize
-from nanochat.store.attempt import Attempt, attempt_info
 from nanochat.store.bundle import bundle
-from nanochat.store.locations import open_store
-from nanochat.store.records import Settings
-from nanochat.store.run import Run
+from nanochat.store.records import CheckpointMeta, Settings
 from nanochat.store.source import own_source
-from nanochat.store.stop import Stop
-from nanochat.store.storage import json_bytes
 from nanochat.text.template_probe import UPSTREAMS
-from nanochat.tracking.terminal import Terminal
 
 
-def import_model(
-    folder: Path, which: str | None, name: str, store: str | None, stop: Stop, terminal: Terminal, started: float
-) -> Summary:
-    run = Run(open_store(store, for_writing=True), name)
+def from_upstream(folder: Path, which: str | None) -> Imported:
     model = read_upstream(folder, which)
-    config, snapshot = model.config, checkpoint.Snapshot(model.tensors)
-    snapshot.take(model.tensors)
+    config = model.config
     known = {
         spec.name: model.settings[spec.name] for spec in fields(Experiment) if model.settings.get(spec.name) is not None
     }
@@ -51,24 +39,9 @@ def import_model(
     shape |= {"max_seq_len": config.context, "vocab_size": config.vocab_size, "num_iterations": max(model.step, 1)}
     experiment = Experiment(**known | shape, window_pattern=config.window_pattern)
     described = {"experiment": asdict(experiment), "plan": asdict(make_plan(experiment))}
-    if not run.create(**described, source="imported"):
-        history = run.history()
-        cut_short = history.record["source"] == "imported" and not history.finished
-        if not (cut_short and history.record["experiment"] == described["experiment"]):
-            raise UserError(f"The run {run.name} exists. Give another --run-name.")
-
-    execution = Execution(run_name=run.name, store=run.store.uri, cloud="none", report=False)
-    billing = find_billing(execution, "", 0, 1, run.store) | {"since": started}
-    attempt = Attempt(run, stop, attempt_info(started, execution, billing=billing))
-    with attempt.running():
-        meta = {"format": checkpoint.FORMAT, "run": run.name, "step": model.step, "model": asdict(config), **described}
-        meta |= {"chat": model.stage != "base", "data": {"tokenizer_sha256": model.tokenizer.sha256}}
-        target = checkpoint.checkpoint_at(run.store, run.folder, attempt.number, model.step)
-        files = {checkpoint.TOKENIZER: model.tokenizer.to_json(), checkpoint.META: json_bytes(meta)}
-        weights_sha256 = target.write({checkpoint.MODEL: snapshot.file, **files})
-        attempt.journal.append("resume", step=model.step, folder=target.folder, weights_sha256=weights_sha256)
-    terminal.say(f"Imported the {model.stage} model of step {model.step} as {run.name}.")
-    return summarize(attempt.history())
+    meta = CheckpointMeta(step=model.step, model=asdict(config), chat=model.stage != "base")
+    meta["data"] = {"tokenizer_sha256": model.tokenizer.sha256}
+    return Imported(model.tensors, model.tokenizer, meta, described)
 
 
 def export_model(name: str, store: str | None, stored_code: bool, folder: Path) -> Path:

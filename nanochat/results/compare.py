@@ -184,6 +184,8 @@ def why_unusable(run: Summary) -> str | None:
         return str(run["status"])
     if run["projection"]:
         return "a dry run"
+    if run["source"] == "imported":
+        return None if run["val_bpb"] else "it has no val_bpb until `nanochat eval --what bpb` has scored it"
     return None if run["val_bpb_step"] == run["num_iterations"] else "it has no val_bpb at its last step"
 
 
@@ -200,6 +202,8 @@ def recipe_of(run: Summary) -> Settings:
         identity = {name: value for name, value in identity.items() if not name.startswith("base_")}
         identity["from"] = f"{run['parent']['recipe']}@{run['parent']['step']}"
         identity |= {"moments": "fresh"} if run["parent"].get("fresh_moments") else {}
+    if run["source"] == "imported":  # its training is not known, so it is no other run's repeat
+        identity["imported"] = run["name"]
     codes = (attempt["code"] for attempt, _ in trained)
     return identity | {
         "data": f"{identity['data'].rsplit('/', 1)[-1]}@{run['source'][:6]}",
@@ -212,17 +216,19 @@ def recipe_of(run: Summary) -> Settings:
 
 
 def _execution(run: Summary) -> Settings:
+    if not trained_attempts(run):
+        return {}
     attempt, choices = trained_attempts(run)[-1]
     used = {name: choices.get(name) for name in ("hardware", "processes", "compile", "cuda_graphs")}
     return used | {name: attempt["execution"][name] for name in ("attention", "device_batch_size")}
 
 
 def _val_rows(run: Summary) -> str | None:
-    return run["data"]["val_rows_sha256"] if run["data"] else None
+    return run["val_rows"].get("val_rows_sha256")
 
 
 def _split(run: Summary) -> str:
-    return split_rule(run["experiment"], run["data"] or {})
+    return split_rule(run["experiment"], run["data"] or run["val_rows"])
 
 
 def _core_protocol(run: Summary) -> tuple[Any, ...]:

@@ -132,7 +132,9 @@ def test_beams_a_growing_cache_the_loss_other_dtypes_and_saving_again_work(livel
     rows = [row[real][None] for row, real in zip(batch.input_ids, batch.attention_mask.bool(), strict=True)]
     losses = torch.cat([ours.token_losses(ours(row[:, :-1]), row[:, 1:])[0] for row in rows])
     (loss := model(**batch, labels=batch.input_ids).loss).backward()
-    assert loss.item() == pytest.approx(losses.mean().item(), abs=1e-5) and model.model.head.weight.grad.any()
+    assert (
+        loss.item() == pytest.approx(losses.mean().item(), abs=1e-5) and model.get_output_embeddings().weight.grad.any()
+    )
 
     model.save_pretrained("again"), tokenizer.save_pretrained("again")
     half = consumer.load("again", dtype=torch.bfloat16)[0]
