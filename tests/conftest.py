@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 
 import warm
 from checkouts import Checkout, forget_the_source
-from environments import HARNESS, Environment
+from environments import HARNESS, TRAINERS, Environment
 from helpers import ROOT, Cli, write_corpus
 from metadata_server import metadata_server
 from nanochat.store import source
@@ -182,6 +182,12 @@ def s3(s3_server, cli, monkeypatch):
 def harness():
     """An environment with transformers and lm-evaluation-harness, and without this project. For slow tests."""
     return Environment(*HARNESS)
+
+
+@pytest.fixture(scope="session")
+def trainers():
+    """An environment with TRL and PEFT, and without this project. For slow tests."""
+    return Environment(*TRAINERS)
 
 
 @pytest.fixture

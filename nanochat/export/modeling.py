@@ -11,8 +11,8 @@ from transformers import GenerationMixin, GradientCheckpointingLayer, Pretrained
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple, is_peft_available
 
+from nanochat.model import gpt
 from nanochat.model.cache import KVCache
-from nanochat.model.gpt import GPT, Embedding, Linear, ModelConfig
 from nanochat.model.seeding import seeded
 
 SPARE_SLOTS = 256
@@ -77,7 +77,7 @@ class NanochatModel(NanochatPreTrainedModel):
     def __init__(self, config: NanochatConfig) -> None:
         super().__init__(config)
         with seeded(config.model_seed):
-            self.gpt = GPT(ModelConfig(**config.gpt))
+            self.gpt = gpt.GPT(gpt.ModelConfig(**config.gpt))
         for tensor in self.gpt.head.parameters():  # trainers take each of its rows for a token
             tensor.data = tensor.data[: config.vocab_size].clone()
         for module in self.gpt.modules():
@@ -94,7 +94,7 @@ class NanochatModel(NanochatPreTrainedModel):
     @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         cache: GrowingCache | None = None,
@@ -106,6 +106,8 @@ class NanochatModel(NanochatPreTrainedModel):
         for name, reason in _UNSUPPORTED.items():
             if kwargs.get(name) is not None and kwargs[name] is not False:
                 raise ValueError(f"A nanochat model takes no {name}, since {reason}.")
+        if input_ids is None:
+            raise ValueError("Pass input_ids.")
         self.gpt.dtype = self.dtype
         if self.training and torch.is_grad_enabled() and self.is_gradient_checkpointing:
             if cache:
@@ -146,7 +148,7 @@ class NanochatForCausalLM(NanochatPreTrainedModel, GenerationMixin):
     @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         labels: Tensor | None = None,
@@ -158,7 +160,7 @@ class NanochatForCausalLM(NanochatPreTrainedModel, GenerationMixin):
         inner = self.model(input_ids, attention_mask, position_ids, cache, use_cache, return_dict=True, **kwargs)
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         logits, loss = self.model.gpt.logits(inner.last_hidden_state[:, kept]), None
-        if labels is not None:
+        if labels is not None and input_ids is not None:
             real = _real(input_ids, attention_mask)
             labels = labels.masked_fill(~real | (real.cumsum(1) == 1), -100)  # nothing predicts a first token
             loss = self.loss_function(logits.contiguous(), labels, self.config.vocab_size, **kwargs)
@@ -206,11 +208,11 @@ def _make_familiar(module: nn.Module) -> None:
     for name, buffer in list(module.named_buffers(recurse=False)):  # transformers fills only the buffers that it loads
         module.register_buffer(name, buffer, persistent=True)
     twin: nn.Linear | nn.Embedding
-    if isinstance(module, Linear):
+    if isinstance(module, gpt.Linear):
         twin = nn.Linear(module.weight.size(1), module.weight.size(0), device="meta")
         if not hasattr(module, "bias"):
             module.register_parameter("bias", None)
-    elif isinstance(module, Embedding):
+    elif isinstance(module, getattr(gpt, "Embedding", ())):  # an edit may have put torch's own in its place
         twin = nn.Embedding(module.weight.size(0), module.weight.size(1), device="meta")
     else:
         return

@@ -47,9 +47,7 @@ def _find_origin(returned: Returned, execution: Execution) -> Origin | None:
     try:
         origin = origin_at(name, execution.store, check=False)
         if not origin.checkpoint or origin.checkpoint.weights_sha256() != returned.parent_sha256:
-            raise UserError(
-                f"{name} does not have the weights that were exported. Give --from the checkpoint that has."
-            )
+            raise UserError(f"{name} has other weights than were exported. Give --from the exported checkpoint.")
     except UserError:
         if execution.from_:
             raise

@@ -84,6 +84,16 @@ def test_a_data_set_is_streamed_only_as_far_as_the_run_needs(cli, expected, monk
     assert 100 < cli.prepare().json["corpus_documents"] < 200
 
 
+def test_a_folder_from_save_to_disk_is_read_and_a_wrong_path_is_not_blamed_on_the_network(cli, expected):
+    from datasets import Dataset, DatasetDict
+
+    texts = Dataset.from_dict({"text": TEXTS})
+    texts.save_to_disk("one"), DatasetDict(train=texts, test=texts.select([0])).save_to_disk("splits")
+    assert cli.prepare(data="hf:one").json == cli.prepare(data="hf:splits").json == expected
+    assert cli.prepare(data="hf:splits::dev").refused("no split dev", "::test")
+    assert cli.prepare(data="hf:./absent").refused("no folder")
+
+
 class Hub(QuietHandler):
     """As much of the hub's API as streaming uses."""
 

@@ -237,3 +237,9 @@ def test_a_hugging_face_model_gets_every_measure_and_a_row_of_its_own(cli, run_e
         result["val_bpb"],
     )
     assert len(result["samples"]) == 5 and cli("runs", "--json").json["runs"] == []
+
+    (tmp_path / "theirs/model.safetensors").unlink()
+    assert run_eval(model="hf:./theirs").refused("Check the folder's files")
+    (tmp_path / "theirs/config.json").write_text('{"model_type": "new", "auto_map": {"AutoConfig": "new.Config"}}')
+    assert run_eval(model="hf:./theirs").refused("code of its own")
+    assert run_eval(model="hf:./absent").refused("no config.json")

@@ -93,10 +93,10 @@ def lively(tmp_path_factory):
     from nanochat.export.hugging_face import write_hugging_face
 
     torch.manual_seed(0)
-    model = GPT(ModelConfig(3, 32, 4, 2, 512, 320, "SSL", ngram_rows=97, key_offset=True))
+    model = GPT(ModelConfig(3, 32, 4, 2, 512, 310, "SSL", ngram_rows=97, key_offset=True))
     for tensor in model.state_dict().values():
         tensor.normal_(0, 0.3) if tensor.ndim else tensor.fill_(0.7)
-    portable = Portable(model, {}, Tokenizer.train(documents(200, 0), 320), {"chat": True}, "", own_source())
+    portable = Portable(model, {}, Tokenizer.train(documents(200, 0), 310), {"chat": True}, "", own_source())
     write_hugging_face(folder := tmp_path_factory.mktemp("export"), portable, "")
     return folder, portable
 
@@ -139,6 +139,46 @@ def test_beams_a_growing_cache_the_loss_other_dtypes_and_saving_again_work(livel
     model.save_pretrained("again"), tokenizer.save_pretrained("again")
     half = consumer.load("again", dtype=torch.bfloat16)[0]
     assert half(**batch, labels=batch.input_ids).loss.item() == pytest.approx(loss.item(), rel=0.02)
+
+
+def test_a_batch_has_one_loss_however_it_is_split_packed_or_checkpointed(lively, consumer):
+    model, tokenizer = consumer.load(lively[0])
+    batch = tokenizer(PROMPTS[1:3], return_tensors="pt", padding=True)
+    rows = [row[real] for row, real in zip(batch.input_ids, batch.attention_mask.bool(), strict=True)]
+    whole, targets = model(**batch, labels=batch.input_ids).loss, sum(len(row) - 1 for row in rows)
+    parts = [model(row[None], labels=row[None], num_items_in_batch=targets).loss for row in rows]
+    torch.testing.assert_close(sum(parts), whole)
+
+    weight, passes = model.get_input_embeddings().weight, []
+    model.train().activation_checkpointing_enable()
+    model.model.gpt.blocks[0].mlp.register_forward_pre_hook(lambda *given: passes.append(given))
+    positions = torch.cat([torch.arange(len(row)) for row in rows])[None]
+    tokens = torch.cat(rows)[None]
+    packed = model(tokens, position_ids=positions, labels=tokens.masked_fill(positions == 0, -100), use_cache=True).loss
+    torch.testing.assert_close(torch.autograd.grad(packed, weight), torch.autograd.grad(whole, weight))
+    assert len(passes) == 2
+
+
+def test_it_has_the_parts_that_trainers_look_for_and_refuses_what_it_cannot_do(lively, consumer):
+    from transformers import AutoModel, DataCollatorForLanguageModeling
+
+    model, tokenizer = consumer.load(lively[0])
+    batch = tokenizer(PROMPTS[1:3], return_tensors="pt", padding=True, padding_side="left")
+    output, head = model(**batch, output_hidden_states=True), model.get_output_embeddings()
+    hidden = AutoModel.from_pretrained(lively[0], trust_remote_code=True)(**batch).last_hidden_state
+    assert len(output.hidden_states) == 4 and torch.equal(output.hidden_states[-1], hidden)
+    cap = model.config.final_logit_softcapping
+    torch.testing.assert_close(cap * torch.tanh(hidden @ head.weight.T / cap), output.logits)
+    assert isinstance(head, torch.nn.Linear) and head.out_features == len(tokenizer)
+    assert isinstance(model.resize_token_embeddings(len(tokenizer)), torch.nn.Embedding)
+
+    for end in ("<|bos|>", "<|assistant_end|>"):
+        labels = DataCollatorForLanguageModeling(tokenizer, mlm=False)([tokenizer(f"A kite.{end}")])["labels"]
+        assert labels[0, -1] == tokenizer.convert_tokens_to_ids(end)
+    with pytest.raises(ValueError, match="Pass input_ids"):
+        model(inputs_embeds=hidden)
+    with pytest.raises(ValueError, match="vocabulary is fixed"):
+        model.resize_token_embeddings(len(tokenizer) + 1)
 
 
 def test_a_copy_that_computes_something_else_is_not_kept(cli, monkeypatch):
