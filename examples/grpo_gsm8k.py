@@ -38,7 +38,7 @@ parser.add_argument("--data", default="openai/gsm8k", help="the data set, or a l
 parser.set_defaults(trust_remote_code=True)
 settings, given = parser.parse_args_into_dataclasses()
 
-problems = load_dataset(given.data, data_dir="main", split="train")
+problems = load_dataset(given.data, "main", split="train")
 problems = problems.map(lambda row: {"prompt": [{"role": "user", "content": row["question"]}]})
 trainer = GRPOTrainer(given.model, [correct, answered], settings, train_dataset=problems)
 trainer.train()

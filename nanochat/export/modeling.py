@@ -109,7 +109,7 @@ class NanochatModel(NanochatPreTrainedModel):
         if input_ids is None:
             raise ValueError("Pass input_ids.")
         self.gpt.dtype = self.dtype
-        if self.training and torch.is_grad_enabled() and self.is_gradient_checkpointing:
+        if self.training and torch.is_grad_enabled() and self.is_activation_checkpointing:
             if cache:
                 raise ValueError("Checkpointing runs each layer twice, so it cannot go on from a cache. Turn it off.")
         elif use_cache and cache is None:

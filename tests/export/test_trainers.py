@@ -23,8 +23,9 @@ def test_each_trainer_trains_an_export_and_the_import_gives_its_logits(cli, trai
     Path("chats.jsonl").write_bytes(jsonl({"messages": each} for each in chats))
     worse = [{"role": "assistant", "content": "no"}]
     Path("pairs.jsonl").write_bytes(jsonl({"prompt": [a], "chosen": [b], "rejected": worse} for a, b in chats[:32]))
-    Path("gsm8k/main").mkdir(parents=True)
-    Path("gsm8k/main/train.jsonl").write_bytes(jsonl({"question": text[:16], "answer": "#### 1"} for text in texts))
+    Path("gsm8k").mkdir()
+    Path("gsm8k/README.md").write_text("---\nconfigs: [{config_name: main, data_files: train.jsonl}]\n---\n")
+    Path("gsm8k/train.jsonl").write_bytes(jsonl({"question": text[:16], "answer": "#### 1"} for text in texts))
 
     cli.train(recipe=recipe, vocab_size=310, matrix_lr=0.5, unembedding_lr=0.5, embedding_lr=5)
     tune = {"model": "tiny", "data": "chats.jsonl", "num_iterations": 60, "tracking": 0, "report": 0}
