@@ -10,11 +10,11 @@ from nanochat.billing.pricing import find_billing
 from nanochat.config import Execution
 from nanochat.errors import UserError
 from nanochat.results.summary import Summary, summarize
+from nanochat.stop import Stop
 from nanochat.store.attempt import Attempt, attempt_info
 from nanochat.store.records import CheckpointMeta
 from nanochat.store.run import Run
 from nanochat.store.source import keep_source
-from nanochat.store.stop import Stop
 from nanochat.store.storage import json_bytes
 from nanochat.text.tokenizer import Tokenizer
 

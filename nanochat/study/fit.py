@@ -1,4 +1,9 @@
-"""`estimate --fit`: predicts val_bpb from finished runs, and finds the cheapest way to a target."""
+"""`estimate --fit`: predicts val_bpb from finished runs, and finds the cheapest way to a target.
+
+Only final values are fitted, since curves cross while the rate decays. On a CPU, a ladder of depths 2 and 3 up to 800
+steps of Wikipedia predicted 1.866 (1.777 to 1.938) for 1,600 steps, which reached 1.799. On 100 synthetic ladders of
+two depths, and 100 of three, the 90% range covered 93% and 90% of new runs.
+"""
 
 import math
 import shlex
@@ -136,6 +141,7 @@ class Ladder:
 def _comparable(runs: list[Summary], given: Settings) -> tuple[list[Summary], dict[str, str]]:
     """The family that agrees best with the settings given, and is largest."""
     left_out = {run["name"]: why for run in runs if (why := why_unusable(run) or (run["parent"] and "a branch"))}
+    left_out |= {run["name"]: "trained elsewhere" for run in runs if run["source"] == "imported"}
     families = defaultdict[tuple[tuple[str, Any], ...], list[Summary]](list)
     for run in (run for run in runs if run["name"] not in left_out):
         recipe = recipe_of(run) | {"data": run["experiment"]["data"]}

@@ -15,10 +15,10 @@ from nanochat.results.billing import billing_of, last_heard
 from nanochat.results.figures import dollars, duration
 from nanochat.results.report import pipeline_report
 from nanochat.results.summary import summarize
+from nanochat.stop import Stop
 from nanochat.store.locations import bucket_opener, writable_store
 from nanochat.store.records import Settings
 from nanochat.store.run import Run
-from nanochat.store.stop import Stop
 from nanochat.tracking.terminal import Terminal
 
 
@@ -41,7 +41,7 @@ def speedrun(
     def stage(command: str, settings: Settings) -> None:
         terminal.say(f"\nStage: {command}", "bold")
         if code := run_child([command, *as_flags(settings)], stop, to_stderr):
-            raise Exit(code)
+            raise Exit(code, {"error": f"The stage `{command}` ended with exit code {code}."})
 
     stage("train", train)
     spent = summarize(base.history())

@@ -20,7 +20,7 @@ from nanochat.model.kernels.choice import Kernels, choose_kernels
 from nanochat.model.kernels.referee import Referee
 from nanochat.model.kernels.worker import Worker, WorkerFailed, unfinished
 from nanochat.plan import Plan, model_config, rates_at
-from nanochat.store.stop import Stop
+from nanochat.stop import Stop
 from nanochat.store.storage import Store
 from nanochat.train.job import Job
 from nanochat.train.setup import new_state, rows_per_pass
@@ -67,7 +67,8 @@ class Warmup:
             self._chosen.set_exception(error)
             return
         self._chosen.set_result(kernels)
-        if job.runtime.compile and not self._data_ready.is_set():
+        is_warm = job.runtime.compile and torch._dynamo.utils.counters["stats"]["unique_graphs"]  # from an earlier run
+        if job.runtime.compile and not (is_warm or self._data_ready.is_set()):
             alone = replace(job.runtime, ranks=Ranks(), device_batch_size=rows, cuda_graphs=False)
             parts = job.execution.eval_every != NEVER, job.runtime.ranks.size == 1
             with suppress(Interrupted, WorkerFailed):  # cut short, or a fault that training will meet and report itself
