@@ -302,11 +302,11 @@ def _execution(run: Summary) -> Settings:
 
 
 def _val_rows(run: Summary) -> str | None:
-    return run["val_rows"].get("val_rows_sha256")
+    return (run["data"] or run["scored_on"]).get("val_rows_sha256")
 
 
 def _split(run: Summary) -> str:
-    return split_rule(run["experiment"], run["data"] or run["val_rows"])
+    return split_rule(run["experiment"], run["data"] or run["scored_on"])
 
 
 def _core_protocol(run: Summary) -> tuple[Any, ...]:

@@ -1,7 +1,6 @@
 """A run in a few figures."""
 
 import statistics
-from collections.abc import Mapping
 from typing import Literal, TypedDict, cast
 
 from costs.ledger import Entry, Statement, dollars, statement, total
@@ -56,7 +55,7 @@ class Summary(TypedDict):
     loss: float | None
     val_bpb: float | None
     val_bpb_step: int | None
-    val_rows: DataFigures  # the hash of the rows that val_bpb is of, and the rule that held them out
+    scored_on: dict[str, str]  # the rows and split of an import's val_bpb, since it has no `data`
     core: float | None
     core_result: Event | None
     chat_tasks: dict[str, TaskScore]
@@ -125,7 +124,6 @@ def summarize(history: History) -> Summary:
     step = history.latest("step", "resume").get("step", history.first_step)
     chat_step = max((event["step"] for event in history.results("chat")), default=None)
     codes = [each.info["code"] for each in history.attempts if each.last("checkpoint")]
-    held_out: Mapping[str, object] = history.latest("data") or evaluated
     versions = {code.get("training_sha256", code["sha256"]) for code in codes} - {"unknown"}
     return {
         "name": history.record["name"],
@@ -135,7 +133,7 @@ def summarize(history: History) -> Summary:
         "loss": history.latest("step").get("loss"),
         "val_bpb": evaluated.get("val_bpb"),
         "val_bpb_step": evaluated.get("step"),
-        "val_rows": cast(DataFigures, {key: held_out[key] for key in ("val_rows_sha256", "split") if key in held_out}),
+        "scored_on": {key: str(value) for key, value in evaluated.items() if key in ("val_rows_sha256", "split")},
         "core": core["core"] if core and (core["step"] == step or not history.finished) else None,
         "core_result": _values(core),
         "chat_tasks": chat_scores(history, chat_step),
