@@ -83,7 +83,7 @@ class NanochatModel(NanochatPreTrainedModel):
         for module in self.gpt.modules():
             _make_familiar(module)
         for block in self.gpt.blocks:
-            block.__class__ = _both(type(block), GradientCheckpointingLayer)
+            _join(block, GradientCheckpointingLayer)
         self._no_split_modules = sorted({type(block).__name__ for block in self.gpt.blocks})
         first = {tensor: name for name, tensor in self.named_parameters()}
         every = self.named_parameters(remove_duplicate=False)
@@ -213,12 +213,16 @@ def _make_familiar(module: nn.Module) -> None:
         if not hasattr(module, "bias"):
             module.register_parameter("bias", None)
     elif isinstance(module, getattr(gpt, "Embedding", ())):  # an edit may have put torch's own in its place
-        twin = nn.Embedding(module.weight.size(0), module.weight.size(1), device="meta")
+        twin = nn.Embedding.from_pretrained(module.get_parameter("weight").to("meta"))
     else:
         return
     for name in twin.__constants__:
         setattr(module, name, getattr(twin, name))
-    module.__class__ = _both(type(module), type(twin))
+    _join(module, type(twin))
+
+
+def _join(module: Any, theirs: Any) -> None:
+    module.__class__ = _both(module.__class__, theirs)
 
 
 @memoized
