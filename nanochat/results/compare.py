@@ -173,6 +173,7 @@ def _add_multipliers(groups: list[Group], base: Group) -> None:
     ladder = [group for group in groups if but_the_horizon(group) == but_the_horizon(base)]
     for group in groups:
         same_start = group["settings"].get("from") == base["settings"].get("from")  # or one has had a head start
+        same_start &= not group["settings"].get("imported")  # what that took is not known
         is_variant = (
             same_start and group["comparable"] and group not in ladder and len({each["tokens"] for each in ladder}) > 1
         )
@@ -226,6 +227,8 @@ def why_unusable(run: Summary) -> str | None:
         return str(run["status"])
     if run["projection"]:
         return "a dry run"
+    if run["source"] == "imported":
+        return None if run["val_bpb"] else "it has no val_bpb until `nanochat eval --what bpb` has scored it"
     return None if run["val_bpb_step"] == run["num_iterations"] else "it has no val_bpb at its last step"
 
 
@@ -242,6 +245,8 @@ def recipe_of(run: Summary) -> Settings:
         identity = {name: value for name, value in identity.items() if not name.startswith("base_")}
         identity["from"] = f"{run['parent']['recipe']}@{run['parent']['step']}"
         identity |= {"moments": "fresh"} if run["parent"].get("fresh_moments") else {}
+    if run["source"] == "imported":  # its training is not known, so it is no other run's repeat
+        identity["imported"] = run["name"]
     codes, text = (attempt["code"] for attempt, _ in trained), run["source"]
     if (data := run["data"]) and "conversations" in data:  # a fine-tune's source follows their order, and so its seed
         text = fingerprint(data["conversations"], data["val_rows_sha256"])
@@ -289,17 +294,19 @@ def _text_margin(run: Summary, base: Summary) -> float | None:
 
 
 def _execution(run: Summary) -> Settings:
+    if not trained_attempts(run):
+        return {}
     attempt, choices = trained_attempts(run)[-1]
     used = {name: choices.get(name) for name in ("hardware", "processes", "compile", "cuda_graphs")}
     return used | {name: attempt["execution"][name] for name in ("attention", "device_batch_size")}
 
 
 def _val_rows(run: Summary) -> str | None:
-    return run["data"]["val_rows_sha256"] if run["data"] else None
+    return (run["data"] or run["scored_on"]).get("val_rows_sha256")
 
 
 def _split(run: Summary) -> str:
-    return split_rule(run["experiment"], run["data"] or {})
+    return split_rule(run["experiment"], run["data"] or run["scored_on"])
 
 
 def _core_protocol(run: Summary) -> tuple[Any, ...]:

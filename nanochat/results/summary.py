@@ -55,6 +55,7 @@ class Summary(TypedDict):
     loss: float | None
     val_bpb: float | None
     val_bpb_step: int | None
+    scored_on: dict[str, str]  # the rows and split of an import's val_bpb, since it has no `data`
     core: float | None
     core_result: Event | None
     chat_tasks: dict[str, TaskScore]
@@ -116,6 +117,8 @@ def summarize(history: History) -> Summary:
     bill = statement(entries)
     last_step = history.record["plan"]["num_iterations"]
     saved, evaluated = history.saved(), last_kept_eval(history)
+    if history.record.get("source") == "imported":  # only `eval` has scored it
+        evaluated = [evaluated, *history.results("eval")][-1]
     core, parent = leading_result(history), history.record.get("parent")
     saves = {event["step"] for event in history.events("checkpoint") if history.removed != "checkpoints"}
     step = history.latest("step", "resume").get("step", history.first_step)
@@ -130,6 +133,7 @@ def summarize(history: History) -> Summary:
         "loss": history.latest("step").get("loss"),
         "val_bpb": evaluated.get("val_bpb"),
         "val_bpb_step": evaluated.get("step"),
+        "scored_on": {key: str(value) for key, value in evaluated.items() if key in ("val_rows_sha256", "split")},
         "core": core["core"] if core and (core["step"] == step or not history.finished) else None,
         "core_result": _values(core),
         "chat_tasks": chat_scores(history, chat_step),

@@ -141,6 +141,7 @@ class Ladder:
 def _comparable(runs: list[Summary], given: Settings) -> tuple[list[Summary], dict[str, str]]:
     """The family that agrees best with the settings given, and is largest."""
     left_out = {run["name"]: why for run in runs if (why := why_unusable(run) or (run["parent"] and "a branch"))}
+    left_out |= {run["name"]: "trained elsewhere" for run in runs if run["source"] == "imported"}
     families = defaultdict[tuple[tuple[str, Any], ...], list[Summary]](list)
     for run in (run for run in runs if run["name"] not in left_out):
         recipe = recipe_of(run) | {"data": run["experiment"]["data"]}

@@ -58,7 +58,7 @@ def test_a_logged_model_is_linked_to_its_metrics_answers_and_is_logged_once(cli,
         model.predict(["the " * 99])
     folder = Path(logged.artifact_location)
     pins = (folder / "requirements.txt").read_text().split()
-    assert {pin.split("==")[0] for pin in pins} == {"mlflow", "numpy", "safetensors", "tiktoken", "torch"}
+    assert {pin.split("==")[0] for pin in pins} == {"mlflow", "msgspec", "numpy", "safetensors", "tiktoken", "torch"}
     assert all("==" in pin and "+" not in pin for pin in pins)
     assert not [path for path in folder.rglob("*") if path.suffix in (".pkl", ".pt", ".pyc")]
 
@@ -66,14 +66,18 @@ def test_a_logged_model_is_linked_to_its_metrics_answers_and_is_logged_once(cli,
 @pytest.mark.slow
 def test_a_chat_model_in_a_folder_takes_a_prompt_or_messages(cli):
     import mlflow
+    from mlflow.pyfunc.scoring_server import invocations
 
     cli.train(max_seq_len=64, **LIVELY)
     fine_tune(cli, tracking=0)
     assert cli("export", "out", "--model", "chat", "--format", "mlflow").code == 0
     model, ours, asked = mlflow.pyfunc.load_model("out"), nanochat.load("chat"), exchange("a", "b") + exchange("e", "")
-    replies = [ours.chat(asked[:count], **GREEDY) for count in (1, 3)]
+    replies, schema = [ours.chat(asked[:count], **GREEDY) for count in (1, 3)], model.metadata.get_input_schema()
     assert model.predict({"prompt": "a"}, GREEDY) + model.predict({"messages": asked[:3]}, GREEDY) == replies
     assert model.predict(["a", "e"], GREEDY) == [replies[0], ours.chat(asked[2:3], **GREEDY)]
+    for body in ({"inputs": ["a"]}, {"inputs": {"prompt": "a"}}, {"inputs": {"messages": asked[:1]}}):
+        served = invocations(json.dumps(body | {"params": GREEDY}), "application/json", model, schema)
+        assert json.loads(served.response) == {"predictions": replies[:1]}
     briefed = [[{"role": role, "content": "b"}, asked[0]] for role in ("developer", "system")]
     unlimited = {"seed": 1, "top_k": -1, "max_tokens": -1}
     assert model.predict({"messages": briefed[0]}, unlimited) == [ours.chat(briefed[1], seed=1, top_k=0)]
@@ -157,7 +161,5 @@ print(json.dumps(mlflow.pyfunc.load_model("models:/tiny-chat@best").predict({{"m
         answer = requests.post(f"{url}/invocations", json={"inputs": {"prompt": "a"}, "params": GREEDY})
         assert answer.json() == {"predictions": [expected]}
         assert requests.post(f"{url}/invocations", json={"messages": asked, **GREEDY}).json() == [expected]
-        answer = requests.post(f"{url}/invocations", json={"inputs": ["a", "a"], "params": GREEDY})
-        assert answer.json() == {"predictions": [expected] * 2}
         refused = requests.post(f"{url}/invocations", json={"messages": exchange("a", "b")})
         assert refused.status_code == 400 and "last message" in refused.text
