@@ -33,6 +33,4 @@ with tempfile.TemporaryDirectory() as home:
     (cached,) = sweep("second", "--seeds=2")
     print(f"A cold start, with no rows and nothing compiled: {cold:.1f} s")
     print(f"A new process, with both on its disk: {cached:.1f} s")
-    print(
-        f"A warm worker, with the run before's last save, evaluation and report: {', '.join(f'{s:.1f}' for s in warm)} s"
-    )
+    print(f"A warm worker, with the last run's save, evaluation and report: {', '.join(f'{s:.1f}' for s in warm)} s")

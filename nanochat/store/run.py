@@ -169,7 +169,7 @@ def _in_good_time(events: list[Event]) -> list[Event]:
 
 
 def _unknown_attempt(started: float) -> AttemptInfo:
-    billing: Any = dict.fromkeys(Billing.__annotations__) | {"nodes": 1, "price_per_gb": 0.0, "since": started}
+    billing: Any = dict.fromkeys(Billing.__required_keys__) | {"nodes": 1, "price_per_gb": 0.0, "since": started}
     return {
         "started": started,
         "execution": asdict(Execution()),

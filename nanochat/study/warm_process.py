@@ -28,6 +28,7 @@ for line in open(0):
     flags, environment = json.loads(line)
     os.environ.update(environment)
     code = main(["train", "--json", *flags])
+    os.environ["NANOCHAT_WARM"] = "1"
     dynamo = sys.modules.get("torch._dynamo")
     is_worn = dynamo and dynamo.utils.counters["stats"]["unique_graphs"] > 48
     gc.collect()

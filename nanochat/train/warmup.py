@@ -25,6 +25,8 @@ from nanochat.store.storage import Store
 from nanochat.train.job import Job
 from nanochat.train.setup import new_state, rows_per_pass
 
+WARM_VARIABLE = "NANOCHAT_WARM"  # set by a worker once this process has trained, and so compiled, a run like this
+
 log = logging.getLogger(__name__)
 
 
@@ -67,7 +69,7 @@ class Warmup:
             self._chosen.set_exception(error)
             return
         self._chosen.set_result(kernels)
-        is_warm = job.runtime.compile and torch._dynamo.utils.counters["stats"]["unique_graphs"]  # from an earlier run
+        is_warm = WARM_VARIABLE in os.environ
         if job.runtime.compile and not (is_warm or self._data_ready.is_set()):
             alone = replace(job.runtime, ranks=Ranks(), device_batch_size=rows, cuda_graphs=False)
             parts = job.execution.eval_every != NEVER, job.runtime.ranks.size == 1

@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import subprocess
@@ -69,7 +70,7 @@ def test_any_value_is_taken_or_refused_with_a_message(name, value):
 )
 def test_mistakes_get_one_message_and_leave_nothing(cli, home, settings, words):
     result = cli.train(**settings)
-    assert result.refused(words) and result.out == "" and len(result.err.splitlines()) == 1
+    assert result.refused(words) and words in json.loads(result.out)["error"] and len(result.err.splitlines()) == 1
     assert not (home / "runs").exists()
 
 

@@ -62,8 +62,8 @@ def test_skypilot_gives_a_machine_no_other_clouds_files_and_only_the_stores_key(
 def test_the_manuals_policies_suffice_for_a_first_launch_and_the_vms_key_for_its_run(cli, sky, s3, monkeypatch):
     statements = [each for policy in policies_in_the_manual() for each in policy["Statement"]]
     s3.iam.policies["test-access-key"] = {"Statement": statements}
-    cli.settings |= {"store": "s3", "data": "builtin", "save_every": 1, "price_per_hour": 1}
-    assert sky.launch("--yes", *flags(cli.settings)).json["started"] == ["tiny"] and not s3.iam.denied
+    cli.settings |= {"store": "s3", "save_every": 1, "price_per_hour": 1}
+    assert sky.launch("--yes", "--upload-text", *flags(cli.settings)).json["started"] == ["tiny"] and not s3.iam.denied
     assert {"s3:CreateBucket", "sts:GetFederationToken"} <= s3.iam.used
 
     (call,) = sky.calls()

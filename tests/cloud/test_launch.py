@@ -126,13 +126,15 @@ def test_local_text_is_uploaded_and_gives_the_vm_the_same_rows(cli, sky):
 
 
 def test_a_resume_is_checked_against_the_stored_run(cli, sky):
-    cli.settings["data"] = "builtin"
     with sigterm_after(2):
         cli.train(preset="h100_d12")
-    assert "matrix_lr (was 0.02" in problems(sky.launch("--check", *flags(cli.settings), "--matrix-lr", 1))[0]
-    assert "nanochat reprice" in problems(sky.launch("--check", *flags(cli.settings)))[0]
+    assert (
+        "matrix_lr (was 0.02"
+        in problems(sky.launch("--check", "--upload-text", *flags(cli.settings), "--matrix-lr", 1))[0]
+    )
+    assert "nanochat reprice" in problems(sky.launch("--check", "--upload-text", *flags(cli.settings)))[0]
     assert cli("reprice", "tiny", "--price-per-hour", 0, "--store", cli.settings["store"]).code == 0
-    assert sky.launch("--yes", *flags(cli.settings)).json["started"] == ["tiny"]
+    assert sky.launch("--yes", "--upload-text", *flags(cli.settings)).json["started"] == ["tiny"]
 
 
 @pytest.mark.slow
@@ -162,7 +164,7 @@ def test_a_job_records_the_commit_that_launched_it(cli, sky, monkeypatch):
 def test_a_sweep_is_checked_like_a_launch_and_its_workers_are_one_launch_with_one_limit(cli, sky, monkeypatch):
     sweep = ("sweep", "--sky", ROOT / "sky/h100_spot.yaml", "--store", cli.settings["store"], "--yes", "--json")
     assert "only on this machine" in problems(cli(*sweep, "--data", write(Path("own.jsonl"), saved("jsonl"))))[0]
-    tiny = *sweep, *flags(cli.settings | {"run_name": None, "data": "builtin"}), "--name", "s", "--workers", 2
+    tiny = *sweep, *flags(cli.settings | {"run_name": None}), "--name", "s", "--workers", 2, "--upload-text"
     launched = cli(*tiny, "--max-dollars", 5, "--price-per-hour", 1).json
     assert len(launched["started"]) == 3 and cli(*tiny, "--max-dollars", 5).json["started"] == []
     (call,) = sky.calls()

@@ -45,8 +45,9 @@ def test_a_launch_has_twice_its_quote_as_its_limit_and_a_lower_one_than_the_quot
 def test_the_quoted_machine_is_launched_and_billed_at_the_catalogs_price(cli, sky, monkeypatch, spot, market, price):
     rows = f"p5.4xlarge,H100,1,6,{spot},us-east-2,a\np5.4xlarge,H100,1,30,20,eu-west-2,a\n"
     write(Path(".sky/catalogs/v8/aws/vms.csv"), (CATALOG + rows).encode())
-    cli.settings["data"] = "builtin"
-    (quote,) = sky.launch("--yes", "--sky-args=--infra aws", *flags(cli.settings)).json["quote"]["machines"]
+    (quote,) = sky.launch("--yes", "--upload-text", "--sky-args=--infra aws", *flags(cli.settings)).json["quote"][
+        "machines"
+    ]
     (call,) = sky.calls()
     machine = call["task"]["resources"]
     assert (machine["infra"], machine["instance_type"]) == ("aws/us-east-2", "p5.4xlarge")
