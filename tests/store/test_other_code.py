@@ -112,7 +112,7 @@ def test_data_files_are_stored_and_one_that_may_be_a_secret_must_be_tracked_or_m
 
 def test_stored_code_is_not_left_to_read_todays_file_from_the_working_folder(cli, checkout, monkeypatch):
     (checkout / "hparams.json").write_text("1")
-    checkout.edit(LOOP, "class Loop", "def unused():\n    open('hparams.json')\nclass Loop")
+    checkout.edit(LOOP, "class Trainer", "def unused():\n    open('hparams.json')\nclass Trainer")
     with sigterm_after(1):
         cli.train()
     checkout.edit("hparams.json", "1", "2")

@@ -19,6 +19,7 @@ def tune(cli, *more):
     return cli("tune", "--name", "t", "--yes", "--json", *flags(cli.settings | {"run_name": None}), *more)
 
 
+@pytest.mark.slow
 def test_a_search_starts_from_the_present_settings_survives_a_bad_trial_confirms_and_resumes(cli, tracking):
     cli.settings |= {"tracking": 1, "price_per_hour": 1}
     space = "--search", "unembedding_lr=0.008,0.8;total_batch_size=128,100", "--confirm-seeds", 2
@@ -73,6 +74,7 @@ def simulated(score, trials, max_dollars=None):
         ended = {
             "ledger": {"parts": parts},
             "wall_s": 1,
+            "source": "",
             "status": "finished",
             "projection": None,
             "val_bpb_step": 8,

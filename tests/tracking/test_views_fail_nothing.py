@@ -90,3 +90,10 @@ def test_a_run_that_gets_worse_is_warned_of_as_it_happens_and_in_show(cli):
     for output in (result.err, cli("show", "tiny").out):
         assert output.count("The loss has risen") == 1
     assert not cli.train(run_name="well", num_iterations=12).json["warnings"]
+
+
+def test_the_database_may_be_in_the_folder_of_the_caches(cli, home, empty_database, monkeypatch):
+    home.mkdir()
+    (home / "mlflow.db").write_bytes(empty_database)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{home}/mlflow.db")
+    assert cli.spawn_train(tracking=1, num_iterations=1).exits_with(0)

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import tempfile
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from nanochat.results.series import COST_AT_EVAL, TOTALS, new_points
 from nanochat.results.summary import run_status
 from nanochat.store.history import History
 from nanochat.store.run import Run
-from nanochat.store.storage import Store, locked
+from nanochat.store.storage import Store, fingerprint, locked
 from nanochat.tracking.mlflow import artifacts, metrics, sweeps
 from nanochat.tracking.mlflow.after_launcher import DELETE, fix_status_after_exit
 from nanochat.tracking.mlflow.board import ONE_CLICK, board_path, update_board
@@ -70,7 +71,8 @@ class MlflowView:
             return MlflowClient(self.uri)
         folder = Path(self.uri.removeprefix("sqlite:///")).absolute().parent
         folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder):  # two processes would each make a new database's tables
+        # Or two processes would each make a new database's tables. The folder itself may be locked for its caches.
+        with locked(Path(tempfile.gettempdir(), f"nanochat-{os.getuid()}-{fingerprint(str(folder))}.lock")):
             (client := MlflowClient(self.uri)).search_experiments(max_results=1)
         return client
 
