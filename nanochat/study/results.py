@@ -113,7 +113,7 @@ def of_search(progress: Progress, flags: list[str], terminal: Terminal) -> dict[
 def ended(result: dict[str, Any], progress: Progress, store: Store, stop: Stop, terminal: Terminal) -> dict[str, Any]:
     """The result; or an Exit with it, if work is left."""
     plan, statuses = progress.plan, result["runs"]
-    terminal.say(f"{plan.name} has cost {dollars(result['cost_usd'])}. The store is {store.uri}.")
+    terminal.say(f"The cost of {plan.name} so far: {dollars(result['cost_usd'])}. The store is {store.uri}.")
     left = [name for name, status in statuses.items() if status not in ("finished", "running", "failed", "pruned")]
     left = [name for name in left if not progress.is_taken(name)]
     if progress.others(-1):  # another command's workers are at it

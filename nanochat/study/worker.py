@@ -86,11 +86,13 @@ class Worker:
         (code, reason), progress = ending, self._progress()
         if len(attempts := progress.runs[item.name]["attempts"] if item.name in progress.runs else []) > claim.attempts:
             self._billed_until = attempts[-1]["billing"]["since"] + attempts[-1]["wall_s"]
-        outcome = "pruned" if was_pruned and code else self._outcome(claim, code, reason, progress)
+        outcome = self._outcome(claim, code, reason, progress)
+        if was_pruned and code:
+            outcome, reason = "pruned", "It trailed the finished trials by far"
         while [each for each in self._claims.read() if each.item.name == item.name][-1].time == claim.time:
             if self._claims.append(replace(claim, time=clock.now(), outcome=outcome, reason=reason)):
                 break
-        self._say(item, outcome, reason, progress)
+        self._say(item, outcome, reason, replace(progress, claims=self._claims.read()))
         return code
 
     def _identity(self, item: Item) -> dict[str, str]:

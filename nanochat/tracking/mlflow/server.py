@@ -8,10 +8,10 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from nanochat.errors import RunFailed, UserError
 from nanochat.store.redaction import redact
+from nanochat.tracking.mlflow import app
 
 # However this process ends, the pipe closes, and the shell then ends the server.
 _UNTIL_THE_PIPE_CLOSES = 'exec 3<&0; (read -r _ <&3; kill 0) & exec "$@"'
@@ -25,7 +25,7 @@ def serving(uri: str, host: str, port: int) -> Iterator[Callable[[], bool]]:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except (OSError, OverflowError, TypeError) as error:
         raise UserError(f"MLflow cannot listen on {host}:{port} ({error}). Give another --port or --host.") from error
-    command = [sys.executable, "-P", str(Path(__file__).with_name("app.py")), host, str(port)]
+    command = [sys.executable, "-P", app.__file__, host, str(port)]
     # The URI may hold a password, which `ps` would show on a command line.
     environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | os.environ | {"MLFLOW_BACKEND_STORE_URI": uri}
 
