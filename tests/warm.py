@@ -47,7 +47,9 @@ def _can_be_warm(words, environment):
     ours = words[1:2] == [str(ROOT / "entrypoints/run.py")] or words[1:3] == ["-m", "nanochat"]
     ours = ours or (words[1:2] == ["-c"] and '["train", "--json", *flags]' in words[2])  # a worker's
     ours = ours or words[1:4] == ["-m", "mlflow", "run"]  # but what that starts is cold
-    folders = {Path(each).name for each in environment.get("PYTHONPATH", "").split(os.pathsep) if each != str(ROOT)}
+    folders = {
+        Path(each).name or each for each in environment.get("PYTHONPATH", "").split(os.pathsep) if each != str(ROOT)
+    }
     same_code = folders <= {"", _OWN_COPY}
     same_imports = environment.get("OMP_NUM_THREADS") == "1" and not set(_READ_ON_IMPORT) & set(environment)
     return words[0] == sys.executable and ours and same_code and same_imports

@@ -32,8 +32,9 @@ for line in open(0):
     dynamo = sys.modules.get("torch._dynamo")
     is_worn = dynamo and dynamo.utils.counters["stats"]["unique_graphs"] > 48
     gc.collect()
-    print(json.dumps({"ended": code, "stays": not (code or is_worn)}), flush=True)
-    if code or is_worn:
+    stays = code in (0, 3) and not is_worn  # a failure may have spoilt the GPU's context
+    print(json.dumps({"ended": code, "stays": stays}), flush=True)
+    if not stays:
         break
 os._exit(0)
 """

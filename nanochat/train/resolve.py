@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, cast
 import torch
 
 from costs.budget import Budget
-from costs.ledger import statement
+from costs.ledger import dollars, statement
 from costs.saving import USUAL_INTERVAL_S, Saving
 from costs.transfer import FREE
 from nanochat import checkpoint
+from nanochat.billing.machine import SINCE_VARIABLE
 from nanochat.billing.pricing import find_billing, find_saving, start_billing
 from nanochat.billing.spending import limit_of_attempt, require_prices
 from nanochat.checkpoint import Checkpoint, Damaged, list_checkpoints
@@ -26,6 +27,7 @@ from nanochat.export.formats import check_can_log
 from nanochat.footprint import check_disk, check_memory, checkpoint_bytes
 from nanochat.plan import idle_settings
 from nanochat.results.billing import ledger
+from nanochat.store import clock
 from nanochat.store.attempt import Attempt, refuse_if_alive
 from nanochat.store.history import History
 from nanochat.store.locations import writable_store
@@ -131,7 +133,11 @@ def _open_run(job: Job, run: Run, started: float, views: Views) -> Terms:
         _check_not_stopped(run)
         if budget.max_dollars is not None:
             require_prices(history)
-        if passed := budget.passed(spent["cost_usd"], spent["wall_s"]):
+        waited_s = clock.now() - float(
+            os.environ.get(SINCE_VARIABLE) or clock.now()
+        )  # which a worker bills to this run
+        waited_usd = dollars(waited_s, billing["price_per_hour"]) or 0
+        if passed := budget.passed((spent["cost_usd"] or 0) + waited_usd, spent["wall_s"]):
             raise BudgetReached(passed)
         budget = replace(budget, max_dollars=limit_of_attempt(run, billing, budget.max_dollars))
         billing = start_billing(billing, history, started)  # once nothing can refuse

@@ -242,7 +242,8 @@ def test_after_a_launch_the_vm_downloads_and_packs_nothing(cli, sky, s3, slow_vm
     sky.hub.gets.clear()
     monkeypatch.setattr("nanochat.data.rows.write_rows", None)
     monkeypatch.setattr("nanochat.text.tokenizer.Tokenizer.train", None)
-    assert cli("train", "--json", *shlex.split(call["envs"]["SETTINGS"])).json["status"] == "finished"
+    settings = shlex.split(call["envs"]["SETTINGS"])
+    assert cli("train", "--json", "--price-per-hour", 1, *settings).json["status"] == "finished"
     assert not (sky.hub.gets or (home / "corpora").exists() or list(home.glob("downloads/**/*.*")))
 
 

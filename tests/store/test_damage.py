@@ -52,7 +52,7 @@ def test_any_one_file_can_be_deleted_cut_or_changed(cli, stored, tmp_path, round
             listed, shown, trained = cli("runs", "--json"), cli("show", "tiny"), cli.train()
             assert "unbroken" in [run["name"] for run in listed.json["runs"]], (name, how)
             assert shown.code == 0 or shown.refused(name.name), (name, how)
-            assert trained.refused("damaged") if trained.code else trained.json["weights_sha256"] == cli.expected
+            assert trained.refused("Restore") if trained.code else trained.json["weights_sha256"] == cli.expected
 
 
 def test_without_manifests_nothing_is_trained_and_nothing_deleted(cli, stored):

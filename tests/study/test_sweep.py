@@ -155,6 +155,8 @@ def test_a_sweep_is_held_to_the_stores_budget(cli):
 @pytest.mark.slow
 def test_an_edit_is_compared_with_its_baseline_while_the_user_goes_on_editing(cli, checkout):
     checkout.edit("nanochat/optim.py", "NORMUON_BETA = 0.9", "NORMUON_BETA = 0.5")
+    (checkout / "entrypoints").mkdir()
+    (checkout / "entrypoints/run.py").write_bytes((ROOT / "entrypoints/run.py").read_bytes())
     command = [sys.executable, checkout / "entrypoints/run.py", *words(cli, "--vary", "code=HEAD,.", "--seeds", "0,1")]
     process = cli.spawn(*command, stdout=subprocess.PIPE)
     process.wait_for_output("attempt 1")
