@@ -33,8 +33,9 @@ def starting_state(
     settle_fp8(state, choices, job.experiment, job.plan, stop.check)
     context.record("runtime", **choices)
 
-    tensors, meta = state.tensors(), _checkpoint_meta(job, state, data)
+    tensors = state.tensors()
     with ranks.together(), stop.interruptible():
+        meta = _checkpoint_meta(job, state, data)
         about = data.tokenizer, meta, job.execution, Prober(state.model, job.model_seed)
         checkpointer = Checkpointer(context, state, lambda attempt: CheckpointWriter(attempt, tensors, *about))
         start = checkpointer.writer.resume(tensors, job.fill_initial) if ranks.leader else (0, 0)
