@@ -11,7 +11,7 @@ from nanochat.store import provenance, source
 
 
 def forget_the_source():
-    for cached in (source._survey, provenance.own_commit, provenance.training_sha256):
+    for cached in (source._survey, provenance.own_commit, provenance.training_sha256, provenance.model_code_sha256):
         cached.cache_clear()
 
 

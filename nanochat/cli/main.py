@@ -12,6 +12,7 @@ import sys
 import traceback
 from argparse import Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable
+from functools import cache
 from typing import NoReturn
 
 from nanochat import __version__, stored_code
@@ -56,6 +57,7 @@ GROUPS = {
 COMMANDS = [name for names in GROUPS.values() for name in names.split()]
 
 
+@cache
 def build_parser() -> Parser:
     modules = {name: importlib.import_module(f"nanochat.cli.{name}") for name in COMMANDS}
     listing = "\n\n".join(

@@ -70,6 +70,7 @@ def check_same_code(run: Run, history: History) -> None:
         )
 
 
+@cache
 def model_code_sha256() -> str:
     """Of gpt.py and all that it imports."""
     return essence_sha256(reached_in(own_source(), ["nanochat/model/gpt.py"]))
