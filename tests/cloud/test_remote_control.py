@@ -26,6 +26,7 @@ def stop(cli):
     return cli("stop", "tiny", "--store", cli.settings["store"], "--json").json
 
 
+@pytest.mark.slow
 def test_follow_waits_for_a_run_and_prints_it_through_an_interruption_to_its_end(cli, s3, monkeypatch):
     monkeypatch.setenv("NANOCHAT_JOB", "job")
     follower = spawn(cli, "show", "tiny", "--follow", "--store", cli.settings["store"])
@@ -39,6 +40,7 @@ def test_follow_waits_for_a_run_and_prints_it_through_an_interruption_to_its_end
         assert said in follower.output
 
 
+@pytest.mark.slow
 def test_stop_saves_and_ends_a_job_for_good_and_a_new_launch_resumes(cli, s3, monkeypatch):
     monkeypatch.setenv("NANOCHAT_JOB", "first")
     job = cli.spawn_train(hold_at=2, prelude=QUICK)
@@ -113,6 +115,7 @@ def test_an_endpoint_that_hangs_or_is_dead_holds_nothing_up_and_its_url_stays_se
     assert cli.train(run_name="third").refused("NANOCHAT_NOTIFY_URL")
 
 
+@pytest.mark.slow
 def test_a_stop_does_not_wait_behind_a_periodic_save(cli, s3):
     released = threading.Event()
 

@@ -118,6 +118,7 @@ def test_sigterm_ends_the_wait_to_be_taken(cli, vm):
 
 
 @pytest.mark.parametrize(("module", "name", "saved"), [(packing, "pack_crop", None), (evaluations, "interim_rows", 3)])
+@pytest.mark.slow
 def test_a_notice_during_packing_or_evaluation(cli, s3, vm, monkeypatch, module, name, saved):
     real, calls = getattr(module, name), []
 
@@ -136,6 +137,7 @@ def test_a_notice_during_packing_or_evaluation(cli, s3, vm, monkeypatch, module,
     assert [event["step"] for event in cli.history().events("eval")] == [0, 3, 6]
 
 
+@pytest.mark.slow
 def test_a_store_cut_off_at_each_write_of_a_save_leaves_a_whole_checkpoint(cli, s3, wipe, no_retries, monkeypatch):
     """To the store, a machine that is killed is one from which nothing more arrives."""
     monkeypatch.setattr(checkpointer, "SAVE_PATIENCE_S", 0)
@@ -162,6 +164,7 @@ def test_a_store_cut_off_at_each_write_of_a_save_leaves_a_whole_checkpoint(cli, 
     assert committed
 
 
+@pytest.mark.slow
 def test_abandoned_uploads_are_cleaned_up_and_damage_is_passed_over(cli, s3, wipe):
     with sigterm_after(4):
         cli.train(save_every=2)
@@ -219,6 +222,7 @@ def test_a_new_machine_compiles_nothing_again(cli, s3, home, wipe):
     assert cli.show()["weights_sha256"] == cli.show("second")["weights_sha256"]
 
 
+@pytest.mark.slow
 def test_an_old_machine_that_wakes_up_stops_and_harms_nothing(cli, s3, monkeypatch):
     old = cli.spawn_train(hold_at=2, save_every=1)
     monkeypatch.setattr(attempt, "BEATS_UNTIL_DEAD", 0.3)

@@ -27,6 +27,7 @@ def put(s3, key, data):
     return f"s3://{s3.bucket}/{key}"
 
 
+@pytest.mark.slow
 def test_an_s3_prefix_glob_or_object_gives_the_rows_of_a_local_file(cli, s3, expected):
     put(s3, "text/a.csv", saved("csv", TEXTS[:100])), put(s3, "text/b/c.parquet", saved("parquet", TEXTS[100:]))
     for key in ("text/", "text/.hidden.txt", "text/README.md", "text-old/a.txt"):
@@ -58,6 +59,7 @@ def test_shards_in_s3_are_read_as_those_in_a_folder(cli, s3, corpus):
     assert cli.prepare(data=f"s3://{s3.bucket}/shards").json == cli.prepare().json
 
 
+@pytest.mark.slow
 def test_a_new_machine_resumes_without_reading_the_text_and_sees_a_change(cli, s3, monkeypatch, home):
     cli.settings["data"] = put(s3, "text/a.jsonl", saved("jsonl", gaps=True))
     cli.prepare()

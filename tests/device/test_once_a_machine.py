@@ -4,6 +4,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from chats import conversations
 from corpora import saved, write
 from helpers import ROOT, flags, flip_a_byte
@@ -45,6 +47,7 @@ def times(reads, ending):
     return [count for name, count in reads.items() if name.endswith(ending)]
 
 
+@pytest.mark.slow
 def test_text_and_rows_are_hashed_once_and_later_damage_is_found(cli, home):
     cli.settings["data"] = write(Path("own.jsonl"), saved("jsonl"))
     reads = reads_of(cli, "train", cli.settings)
@@ -57,6 +60,7 @@ def test_text_and_rows_are_hashed_once_and_later_damage_is_found(cli, home):
     assert cli.show("second")["weights_sha256"] == cli.show()["weights_sha256"]
 
 
+@pytest.mark.slow
 def test_a_branch_and_a_fine_tuning_read_their_rows_and_their_base_no_more_for_a_second_process(cli):
     cli.train(keep_every=3)
     quiet = {"tracking": 0, "report": 0, "device": "cpu"}

@@ -55,6 +55,7 @@ def test_two_processes_match_one_in_training_and_evaluation(cli, home, tmp_path)
     assert (cli.show()["core"], cli.show()["attempts"][0]["runtime"]["processes"]) == (alone["core"], 2)
 
 
+@pytest.mark.slow
 def test_a_run_moves_from_one_process_to_two_and_back(cli, home):
     cli.settings |= {"num_iterations": 12, "save_every": 1, "eval_every": 12}
     with sigterm_after(3):

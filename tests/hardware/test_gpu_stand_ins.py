@@ -31,6 +31,7 @@ def small_state(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_the_gradient_check_passes_the_fused_model(untried_kernels, dtype):
     assert_right_gradients(small_state(dtype), 2)
 

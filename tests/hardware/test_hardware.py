@@ -73,6 +73,7 @@ def test_kernels_that_prepare_for_one_shape_serve_only_that(monkeypatch, name, e
     assert kernel(q, q, q, 5) == kernel(q[:, :9], q, q, 256) == torch.no_grad()(kernel)(q, q, q, 256) == "torch_flash"
 
 
+@pytest.mark.slow
 def test_a_model_that_does_not_compile_with_its_attention_kernel_ends_on_plain_pytorch(cli, kernels, monkeypatch):
     def backend(graph, inputs):
         if "resid_lambda" in graph.code and "clone" in graph.code:  # in a whole block, and not in its trial

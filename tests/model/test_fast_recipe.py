@@ -218,6 +218,7 @@ def fast(cli):
 @pytest.mark.parametrize(
     "dtype", ["bfloat16", *(pytest.param(each, marks=pytest.mark.slow) for each in ("float32", "float16"))]
 )
+@pytest.mark.slow
 def test_a_killed_run_resumes_from_s3_on_a_wiped_disk_to_the_same_weights(cli, fast, s3, home, dtype):
     cli.settings |= {"dtype": dtype}
     process = cli.spawn_train(hold_at=4, save_every=3)

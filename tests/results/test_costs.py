@@ -115,6 +115,7 @@ def test_a_journal_splits_into_parts():
     assert (bill["cost_usd"], bill["transfer_usd"], bill["saving_usd"]) == pytest.approx((364.2, 0.2, 720 - 364))
 
 
+@pytest.mark.slow
 def test_three_attempts_at_three_prices_one_killed(cli, tracking):
     with sigterm_after(2):
         cli.train(price_per_hour=3600)

@@ -167,6 +167,7 @@ def on_gcp(cli, s3, vm, monkeypatch):
     cli.settings |= {"price_per_hour": 4}
 
 
+@pytest.mark.slow
 def test_a_run_on_a_cloud_says_how_often_it_saves_unless_it_is_told(cli, on_gcp, monkeypatch):
     monkeypatch.setattr(Saving, "interval_s", 240)
     timed = Checkpoints.on_loss  # each step counts for a minute

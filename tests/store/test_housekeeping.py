@@ -18,6 +18,7 @@ def test_runs_have_dates_and_a_total_that_an_unknown_cost_makes_unknown(cli):
     assert cli("runs", "--json").json["total_cost_usd"] is None and "1 run(s) of unknown cost" in cli("runs").out
 
 
+@pytest.mark.slow
 def test_rm_shows_what_goes_and_asks(cli, s3, monkeypatch):
     for name in ("lr-1", "lr-2", "other"):
         cli.train(run_name=name)
@@ -30,6 +31,7 @@ def test_rm_shows_what_goes_and_asks(cli, s3, monkeypatch):
     assert [run["name"] for run in cli("runs", "--json", *store).json["runs"]] == ["other"] and not s3.objects("/lr-")
 
 
+@pytest.mark.slow
 def test_a_live_run_is_not_removed_started_again_or_robbed_of_its_caches(cli, home, monkeypatch):
     monkeypatch.setenv("NANOCHAT_JOB", "job")
     live = cli.spawn_train(hold_at=2, store="project")

@@ -115,6 +115,7 @@ def test_the_default_bucket_is_made_private_and_its_owner_is_insisted_on(cli, s3
     assert cli.train(store="s3", cloud="none").refused("another account")
 
 
+@pytest.mark.slow
 def test_a_periodic_save_holds_up_no_step_and_counts_only_once_stored(cli, s3):
     release, seen = threading.Event(), {}
 

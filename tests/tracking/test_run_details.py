@@ -117,6 +117,7 @@ def test_a_name_leads_back_to_its_sweep(chosen):
     assert sweep_of("mine-depth=4", False) is sweep_of("mine", True) is None
 
 
+@pytest.mark.slow
 def test_a_sweep_is_nested_under_its_comparison_and_syncing_again_adds_nothing(cli, tracking, monkeypatch):
     for lr, seed in ((0.02, 0), (0.08, 0), (0.08, 1)):
         cli.train(run_name=f"lr-matrix_lr={lr}-seed={seed}", matrix_lr=lr, seed=seed, price_per_hour=1)

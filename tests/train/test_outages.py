@@ -24,6 +24,7 @@ def refusing(status, requests=float("inf")):
     return lambda method, path: (refused.append(path) or status) if len(refused) < requests else None
 
 
+@pytest.mark.slow
 def test_a_budget_counts_what_the_store_never_heard_of(cli, s3):
     cli.settings |= {"price_per_hour": 3600, "max_dollars": 600}
 
@@ -48,6 +49,7 @@ def test_a_passing_refusal_during_the_last_save_is_waited_out(cli, s3, status):
     assert cli.show()["checkpoint_step"] == 2
 
 
+@pytest.mark.slow
 def test_credentials_that_stay_expired_stop_the_run_as_resumable(cli, s3):
     with after_each_step(lambda state: setattr(s3, "fault", refusing(403)) or time.sleep(0.05)):
         result = cli.train(num_iterations=1000, save_every=2, max_unsaved_minutes=0.005)

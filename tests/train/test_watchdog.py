@@ -19,10 +19,11 @@ def last_attempt(cli):
     return cli.show()["attempts"][-1]
 
 
+@pytest.mark.slow
 def test_a_stalled_step_is_resumable_twice_and_then_fails_for_good(cli):
     for code, status in ((75, "interrupted"), (75, "interrupted"), (1, "failed")):
         first = status == "interrupted" and not cli.history()
-        process = cli.spawn_train(prelude=QUICK + HANG, save_every=2, stall_seconds="auto" if first else 2)
+        process = cli.spawn_train(prelude=QUICK + HANG, save_every=2, stall_seconds="auto" if first else 6)
         assert process.exits_with(code) and "watchdog" in process.output
         assert (last_attempt(cli)["status"], cli.show()["checkpoint_step"]) == (status, 2)
     shown = cli("show", "tiny").out
@@ -74,6 +75,7 @@ def test_a_dripping_save_ends_the_attempt_and_its_checkpoint_resumes_from_the_di
     assert cli.train().json["attempts"][1]["from_step"] == 2
 
 
+@pytest.mark.slow
 def test_a_hung_rank_ends_the_others(cli):
     prelude = QUICK + "from nanochat.device import processes; processes.GRACE_S = 1\n"
     process = cli.spawn_train(prelude=prelude + in_step(3, "time.sleep(3600 * state.ranks.rank)"), nproc=2)

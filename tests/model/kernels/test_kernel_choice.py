@@ -381,6 +381,7 @@ def test_a_worker_is_replaced_when_its_time_is_up():
         pytest.param("finds_the_disk_full", "No space", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_run_survives_a_trial_that_does_not_end_and_the_next_machine_tries_again(
     cli, s3, home, offer, monkeypatch, request, name, problem
 ):
@@ -451,6 +452,7 @@ def test_a_signal_during_a_trial_ends_the_run_and_its_worker_and_blames_no_kerne
 
 
 @pytest.mark.parametrize("fp8", [0, pytest.param("auto", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_model_that_does_not_compile_with_its_kernels_trains_without_them(
     cli, inline_trials, monkeypatch, fp8_on_cpu, fp8
 ):
