@@ -302,11 +302,11 @@ LAST_RELEASE = "eef3ee6"
 STOPS = """
 import signal, sys
 from nanochat.cli.main import main
-from nanochat.train import trainer
-def train_step(state, *rest, real=trainer.train_step):
+from nanochat.train import loop
+def train_step(state, *rest, real=loop.train_step):
     loss = real(state, *rest)
     return (state.step == 2 and "cut" in sys.argv[-1] and signal.raise_signal(signal.SIGTERM), loss)[1]
-trainer.train_step = train_step
+loop.train_step = train_step
 sys.exit(main(sys.argv[1:]))
 """
 
