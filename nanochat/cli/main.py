@@ -43,6 +43,7 @@ from nanochat.store.provenance import own_commit
 from nanochat.store.redaction import redact
 from nanochat.store.source import own_source
 from nanochat.tracking.terminal import Terminal
+from nanochat.train.callbacks.watchdog import Watchdog
 
 NEED_NO_CACHES = ("store", "show", "sync", "ui", "chat", "serve")  # and may run for days
 
@@ -93,7 +94,7 @@ def main(argv: list[str] | None = None, start: Callable[..., int] = subprocess.c
         log.addHandler(terminal)
         log.setLevel(logging.INFO if leads else logging.ERROR)
         log.propagate = False
-        if maker := _whose_code(arguments):
+        if maker := _whose_code(arguments, terminal):
             command, environment = stored_code.command_for(maker, without(argv, "--stored-code", "--mix-code"))
             return start(command, env=environment)
         try:
@@ -116,14 +117,15 @@ def main(argv: list[str] | None = None, start: Callable[..., int] = subprocess.c
         log.removeHandler(terminal)
 
 
-def _whose_code(arguments: Namespace) -> stored_code.Maker | None:
+def _whose_code(arguments: Namespace, terminal: Terminal) -> stored_code.Maker | None:
     """None for this code. `export` keeps its own wrappers, and a job's VM chooses for itself."""
     given, command = vars(arguments), arguments.command
     trains = command in ("train", "sft", "speedrun") and not (given.get("mix_code") or given.get("preview"))
     if command in ("export", "launch") or given.get("sky") or not (trains or given.get("stored_code")):
         return None
     execution, stop = read_fields(Execution, given), arguments.stop
-    with stop.on_signals(), stop.interruptible():
+    watchdog = Watchdog(execution, stop, terminal, arguments.started)  # since the store may hang
+    with stop.on_signals(), watchdog.running(), stop.interruptible():
         if not execution.stored_code:
             return stored_code.of_resume(execution.run_name, execution.store, known_cloud(execution.cloud))
         model = execution.from_ or given.get("model")

@@ -89,3 +89,8 @@ def test_a_jump_of_the_clock_changes_neither_the_bill_nor_the_budget(cli, monkey
     with after_each_step(lambda state: monkeypatch.setattr(time, "time", lambda: real() + jump) or time.sleep(0.1)):
         result = cli.train(price_per_hour=3600, max_dollars=600).json
     assert 0.6 < result["cost_usd"] < time.monotonic() - began
+
+
+def test_a_store_that_drips_from_the_first_request_ends_the_command(cli, s3):
+    s3.fault = lambda method, path: "drip"
+    assert cli.spawn_train(prelude=QUICK, stall_seconds=1).exits_with(75)
