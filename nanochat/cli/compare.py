@@ -9,10 +9,11 @@ from fnmatch import fnmatchcase
 from nanochat.cli.flags import add_store, did_you_mean
 from nanochat.config import Experiment, comma_list, user_path
 from nanochat.errors import UserError
-from nanochat.results.compare import as_csv, compare, priced, recipe_of
+from nanochat.results.compare import compare, priced, recipe_of
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import Summary
 from nanochat.results.sweeps import planned_runs
+from nanochat.results.tables import as_csv
 from nanochat.store.locations import open_store
 from nanochat.store.records import Settings
 from nanochat.store.storage import atomic_path

@@ -1,7 +1,5 @@
 """Groups runs by what differs between them, and says which differences the seeds support."""
 
-import csv
-import io
 import math
 import statistics
 from collections import defaultdict
@@ -193,33 +191,6 @@ def costs_from_scratch(group: Group) -> list[float]:
     """Of each run, with its ancestors and without one-off costs; none if any is unknown."""
     own, ancestors, once = group["cost_usd"]["values"], group["ancestors_usd"]["values"], group["one_off_usd"]["values"]
     return [a + b - c for a, b, c in zip(own, ancestors, once or [0.0] * len(own), strict=False)]
-
-
-def as_csv(comparison: Comparison) -> str:
-    rows = []
-    for group in comparison["groups"]:
-        row: dict[str, object] = {"label": group["label"], "seeds": len(group["runs"])}
-        row |= {f"{name}_{kind}": group[name].get(kind) for name in MEASURES[:4] for kind in ("mean", "interval")}
-        row |= {
-            key: group.get(key)
-            for key in ("difference", "p_value", "verdict", "on_frontier", "difference_interval", "compute_ratio")
-        } | {"runs": " ".join(group["runs"])}
-        row |= {name: group[name] for name in SIZES} | {f"{name}_mean": group[name]["mean"] for name in MEASURES[4:]}
-        for name in ("compute", "time", "money"):
-            ratio = (group["multiplier"] or {}).get(name)
-            row |= {f"{name}_multiplier_{key}": ratio and ratio.get(key) for key in ("value", "low", "high")}
-        # A spreadsheet would run text that starts like a formula.
-        rows.append(
-            {
-                key: f"'{value}" if isinstance(value, str) and value[:1] in "=+-@\t\r" else value
-                for key, value in row.items()
-            }
-        )
-    text = io.StringIO()
-    writer = csv.DictWriter(text, rows[0])
-    writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue()
 
 
 def why_unusable(run: Summary) -> str | None:

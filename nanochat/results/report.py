@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any
 
-from nanochat.results.compare import Comparison, as_csv, priced, why_unusable
+from nanochat.results.compare import Comparison, priced, why_unusable
 from nanochat.results.core_results import core_headline
 from nanochat.results.figures import dollars, duration, figure
 from nanochat.results.series import new_points
@@ -14,6 +14,7 @@ from nanochat.results.summary import MIXTURE, Summary, summarize, trained_attemp
 from nanochat.results.tables import (
     COMPARISON_KEY,
     Table,
+    as_csv,
     attempts_table,
     chat_table,
     comparison_table,

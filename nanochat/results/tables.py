@@ -1,9 +1,11 @@
 """A summary's tables, as rows of text for the terminal and the report. The first row is the header."""
 
+import csv
+import io
 from datetime import UTC, datetime
 from typing import Any
 
-from nanochat.results.compare import Group, Spread
+from nanochat.results.compare import MEASURES, SIZES, Comparison, Group, Spread
 from nanochat.results.figures import dollars, duration, figure
 from nanochat.results.summary import Summary
 from nanochat.store.records import Billing, TaskScore
@@ -82,6 +84,33 @@ def comparison_table(groups: list[Group]) -> Table:
         for group in groups
     ]
     return [["group", *["first run"] * by_code, "seeds", "val_bpb", "CORE", "time", "cost", "change", "verdict"], *rows]
+
+
+def as_csv(comparison: Comparison) -> str:
+    rows = []
+    for group in comparison["groups"]:
+        row: dict[str, object] = {"label": group["label"], "seeds": len(group["runs"])}
+        row |= {f"{name}_{kind}": group[name].get(kind) for name in MEASURES[:4] for kind in ("mean", "interval")}
+        row |= {
+            key: group.get(key)
+            for key in ("difference", "p_value", "verdict", "on_frontier", "difference_interval", "compute_ratio")
+        } | {"runs": " ".join(group["runs"])}
+        row |= {name: group[name] for name in SIZES} | {f"{name}_mean": group[name]["mean"] for name in MEASURES[4:]}
+        for name in ("compute", "time", "money"):
+            ratio = (group["multiplier"] or {}).get(name)
+            row |= {f"{name}_multiplier_{key}": ratio and ratio.get(key) for key in ("value", "low", "high")}
+        # A spreadsheet would run text that starts like a formula.
+        rows.append(
+            {
+                key: f"'{value}" if isinstance(value, str) and value[:1] in "=+-@\t\r" else value
+                for key, value in row.items()
+            }
+        )
+    text = io.StringIO()
+    writer = csv.DictWriter(text, rows[0])
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
 
 
 def _verdict_text(group: Group) -> str:

@@ -12,8 +12,9 @@ from scipy import stats
 from chats import conversations
 from corpora import write
 from helpers import flags, sigterm_after
-from nanochat.results.compare import as_csv, compare
+from nanochat.results.compare import compare
 from nanochat.results.report import report_files
+from nanochat.results.tables import as_csv
 from nanochat.results.verdict import judge
 from nanochat.store.run import Run
 from tasks import jsonl, write_bundle
