@@ -147,6 +147,12 @@ class Known:
         return cls(DENSE, wholes, np.unique(_joined(lines)), keys[rare], np.concatenate(in_a_row)[first[rare]], short)
 
     @classmethod
+    def whole(cls, texts: Iterable[str]) -> "Known":
+        """Only a text that is all of one of these is a copy."""
+        keys = np.unique(np.fromiter(map(key_of, texts), np.uint64))
+        return cls(SPARSE, keys, keys[:0], keys[:0], keys[:0], set())
+
+    @classmethod
     def trained_on(cls, keys: np.ndarray) -> "Known":
         """From `sparse_keys`, sorted."""
         return cls(SPARSE, keys, keys[:0], keys, np.broadcast_to(IN_A_ROW[SPARSE], len(keys)))

@@ -36,17 +36,20 @@ class Shards:
     column: TextColumn
     _: KW_ONLY
     held: Split | None = None  # the validation text, of which these give no copy
+    own_last: bool = False  # it is the folder's last shard
 
     @cached_property
     def identity(self) -> str:
-        return fingerprint(self._content(), self.held.identity) if self.held else self._content()
+        return fingerprint(self._content(), self.held.identity, self.own_last) if self.held else self._content()
 
     def _content(self) -> str:
         return fingerprint([file.identity() for file in self.files], *filter(None, [self.column.given]))
 
     @cached_property
     def _held_out(self) -> Known:
-        return Known.held_out(passages_in(self.held.groups() if self.held else []))
+        texts = passages_in(self.held.groups() if self.held else [])
+        # Crawled documents share stock paragraphs. Cutting those would keep any folder from giving upstream's rows.
+        return Known.whole(texts) if self.own_last else Known.held_out(texts)
 
     def by_position(self) -> "Shards":
         return replace(self, held=None) if self.held else self

@@ -96,7 +96,8 @@ def find_source(
         source = _of_files(files, listing.location, shards, reading, not held)
 
     published = is_published(data, val_data)
-    if not held and isinstance(source.validation, Shards):
+    own_last = not held
+    if own_last and isinstance(source.validation, Shards):
         held, held_name = source.validation, PurePosixPath(source.validation.files[0].name).name
         published = published or held_name in {each.validation_name for each in NAMED_SETS.values()}
         held_name += "" if published else ", so val_bpb compares only with runs on that shard"
@@ -109,7 +110,7 @@ def find_source(
     if isinstance(train := source.train, CorpusSplit):
         return replace(source, train=CorpusSplit(replace(train.corpus, held=held), TRAIN))
     assert isinstance(train, Shards)
-    return replace(source, train=replace(train, held=held))
+    return replace(source, train=replace(train, held=held, own_last=own_last))
 
 
 def find_validation(location: str, reading: Reading, open_bucket: OpenBucket | None) -> tuple[str, Split, list[File]]:

@@ -165,6 +165,15 @@ def test_a_header_that_many_documents_share_is_no_copy():
     assert len(train | validation) == 300 and not train & validation
 
 
+def test_shards_that_share_only_a_passage_with_the_last_are_read_as_upstream_reads_them():
+    stock = " ".join(documents(20, 9))
+    write_shard(Path("shards/shard_00000.parquet"), [f"One. {stock}", f"two.\n{stock}", "Three."])
+    write_shard(Path("shards/shard_00001.parquet"), [f"Two. {stock}"])
+    assert list(find_source(Experiment(data="shards"), 0).train.groups()) == [[f"One. {stock}", "Three."]]
+    cut = find_source(Experiment(data="shards", val_data="shards/shard_00001.parquet"), 0).train.groups()
+    assert not any(stock in text for group in cut for text in group)
+
+
 def test_rows_of_val_data_are_not_trained_on_wherever_they_come_again():
     held, every = texts("a", 300)[:30], names("".join(texts("a", 300)))
     write(Path("held.csv"), saved("csv", [f"{text.upper()} " for text in held]))
