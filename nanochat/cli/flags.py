@@ -5,6 +5,7 @@ import difflib
 import math
 import re
 from collections.abc import Callable, Collection
+from configparser import ConfigParser
 from dataclasses import fields
 from decimal import Decimal, InvalidOperation
 from functools import wraps
@@ -35,17 +36,7 @@ EVAL_EXECUTION = (
 )
 PRETRAINING_ONLY = (*WHAT_IT_MEASURES[1:], "dry_run", "project_steps", "from_")
 MAX_WORKERS = 64
-
-_SWITCH_VALUES = {
-    "1": True,
-    "true": True,
-    "yes": True,
-    "on": True,
-    "0": False,
-    "false": False,
-    "no": False,
-    "off": False,
-}
+_SWITCH_VALUES = ConfigParser.BOOLEAN_STATES  # 1, yes, true and on, and their opposites
 
 
 class Parser(argparse.ArgumentParser):
@@ -54,9 +45,8 @@ class Parser(argparse.ArgumentParser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         words = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word) for word in args]
-        if any(
-            not action.option_strings and action.nargs != "A..." for action in self._actions
-        ):  # a name after a switch is not its value
+        takes_names = any(not action.option_strings and action.nargs != argparse.PARSER for action in self._actions)
+        if takes_names:  # a name after a switch is not its value
             switches = {name for name, action in self._option_string_actions.items() if action.type is switch}
             pairs = zip(words, [*words[1:], ""], strict=False)
             words = [word + "=1" * (word in switches and then.lower() not in _SWITCH_VALUES) for word, then in pairs]
@@ -144,9 +134,8 @@ def add_launch_arguments(parser: argparse.ArgumentParser, about_the_task: str) -
 
 
 def launch_switches(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in ("upload_text", "prepare", "yes")} | {
-        "only_check": arguments.check
-    }
+    switches = {name: getattr(arguments, name) for name in ("upload_text", "prepare", "yes")}
+    return switches | {"only_check": arguments.check}
 
 
 def add_worker_arguments(parser: argparse.ArgumentParser) -> None:
@@ -166,11 +155,9 @@ def worker_options(arguments: argparse.Namespace) -> dict[str, Any]:
         raise UserError(f"--workers must be from 1 to {MAX_WORKERS}, and --max-dollars-per-run above 0.")
     if task:
         vars(arguments).update({"store": task.store} | vars(arguments), preset=arguments.preset or task.preset)
-    limits = {
-        "max_dollars": Execution(max_dollars=vars(arguments).pop("max_dollars", None)).max_dollars,
+    return {
+        "max_dollars": Execution(max_dollars=vars(arguments).pop("max_dollars", None)).max_dollars,  # not a run's
         "max_dollars_per_run": per_run,
-    }
-    return limits | {
         "flags": given_flags(arguments),
         "workers": arguments.workers,
         "task": task,

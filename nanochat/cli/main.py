@@ -59,11 +59,14 @@ COMMANDS = [name for names in GROUPS.values() for name in names.split()]
 
 
 @cache
-def build_parser() -> Parser:
-    modules = {name: importlib.import_module(f"nanochat.cli.{name}") for name in COMMANDS}
+def build_parser(only: str | None = None) -> Parser:
+    """For one command, so that it loads no other's code; or else for all."""
+    wanted = [name for name in COMMANDS if name.rstrip("_") == only] or COMMANDS
+    modules = {name: importlib.import_module(f"nanochat.cli.{name}") for name in wanted}
     listing = "\n\n".join(
         f"{group}:" + "".join(f"\n  {name.rstrip('_'):<10}{modules[name].__doc__}" for name in names.split())
         for group, names in GROUPS.items()
+        if wanted is COMMANDS
     )
     about = "Train and compare nanochat models."
     parser = Parser(prog="nanochat", description=about, epilog=listing, formatter_class=RawDescriptionHelpFormatter)
@@ -87,7 +90,7 @@ def main(argv: list[str] | None = None, start: Callable[..., int] = subprocess.c
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a sample in Greek, on a terminal that has none
     try:
-        arguments = build_parser().parse_args(argv)
+        arguments = build_parser(*argv[:1]).parse_args(argv)
         arguments.started, arguments.argv, terminal = started, argv, Terminal(to_stderr=arguments.json, quiet=not leads)
         arguments.stop = Stop()  # signals, notices, the launcher's death and the budget all ask through this one
         own_source(), own_commit()  # before the user has time to edit anything
@@ -147,10 +150,8 @@ def _explain(error: BaseException) -> tuple[int, str]:
         case ModuleNotFoundError(name=str(name)) if not name.startswith("nanochat"):
             return _explain(not_installed(name))
         case BudgetReached():
-            return (
-                EXIT_STOPPED,
-                f"Stopped at the budget: {error}. Raise the limit and run the command again to continue.",
-            )
+            remedy = "Raise the limit and run the command again to continue"
+            return EXIT_STOPPED, f"Stopped at the budget: {error}. {remedy}."
         case Stopped():
             return EXIT_STOPPED, f"Stopped by {error}. Run or launch it again to continue."
         case HubUnavailable():
@@ -158,10 +159,8 @@ def _explain(error: BaseException) -> tuple[int, str]:
         case Interrupted() | KeyboardInterrupt():
             return EXIT_RESUMABLE, f"Interrupted ({str(error) or 'SIGINT'}). Run the same command to continue."
         case StoreUnavailable():
-            return (
-                EXIT_RESUMABLE,
-                f"The store is unavailable ({error}). Once it is back, run the same command to continue.",
-            )
+            remedy = "Once it is back, run the same command to continue"
+            return EXIT_RESUMABLE, f"The store is unavailable ({error}). {remedy}."
         case RunFailed() | OSError():
             return EXIT_FAILED, f"error: {error}"
     return EXIT_FAILED, "".join(traceback.format_exception(error))

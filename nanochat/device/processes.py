@@ -52,11 +52,9 @@ def _hand_over(argv: list[str], execution: Execution, stop: Stop) -> None:
     if execution.nnodes > 1 and (interface := _interface_towards(host)):
         # Gloo would advertise what the host name resolves to, which many images make a loopback address.
         shared.setdefault("GLOO_SOCKET_IFNAME", interface)
+    first_rank = execution.node_rank * count
     children = [
-        subprocess.Popen(
-            command,
-            env=shared | {"LOCAL_RANK": str(index), "RANK": str(execution.node_rank * count + index)},
-        )
+        subprocess.Popen(command, env=shared | {"LOCAL_RANK": str(index), "RANK": str(first_rank + index)})
         for index in range(count)
     ]
     try:
@@ -113,12 +111,8 @@ def _supervise(children: list[subprocess.Popen[bytes]], stop: Stop) -> int:
         time.sleep(0.05)
     if codes[0] in (EXIT_RESUMABLE, EXIT_STOPPED, EXIT_USAGE):  # the first knows why the others ended
         return codes[0]
-    if stop.reason and set(codes) <= {
-        EXIT_RESUMABLE,
-        -signal.SIGTERM,
-        -signal.SIGINT,
-        -signal.SIGKILL,
-    }:  # stopped before they could handle signals
+    too_early = {-signal.SIGTERM, -signal.SIGINT, -signal.SIGKILL}  # for them to handle a signal
+    if stop.reason and set(codes) <= {EXIT_RESUMABLE, *too_early}:
         return EXIT_RESUMABLE
     return EXIT_FAILED if any(codes) else 0
 

@@ -133,8 +133,8 @@ def _parents_text(
 
 
 def make_branch_job(experiment: Experiment, execution: Execution, ranks: Ranks) -> job.Job:
-    made = job.make_job(experiment, execution, ranks)
-    made = replace(made, origin=(origin := find_origin(execution, ranks.leader)))
+    origin = find_origin(execution, ranks.leader)
+    made = job.make_job(experiment, execution, ranks, origin)
     if not (origin.checkpoint and ranks.leader):
         return made
     meta, identity = origin.checkpoint.meta(), origin.parent["texts"][0]

@@ -139,10 +139,8 @@ def _full_run(job: Job) -> tuple[Experiment, Execution]:
     """That a dry run stands in for."""
     execution, kept = job.execution, [*HOW_IT_COMPUTES, *WHAT_IT_MEASURES]
     if execution.project_steps == AUTO:  # as in a100_dryrun, whose evaluations are cut short too
-        full, kept = (
-            replace(job.experiment, num_iterations=AUTO, eval_tokens=Experiment().eval_tokens),
-            [*HOW_IT_COMPUTES],
-        )
+        full = replace(job.experiment, num_iterations=AUTO, eval_tokens=Experiment().eval_tokens)
+        kept = [*HOW_IT_COMPUTES]
     else:
         full = replace(job.experiment, num_iterations=job.first_step + execution.project_steps)
     return full, Execution(**{name: getattr(execution, name) for name in kept})

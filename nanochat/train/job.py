@@ -132,14 +132,14 @@ def check_same_experiment(record: RunRecord, experiment: Experiment, plan: Plan,
         )
 
 
-def make_job(experiment: Experiment, execution: Execution, ranks: Ranks) -> Job:
+def make_job(experiment: Experiment, execution: Execution, ranks: Ranks, origin: Origin | None = None) -> Job:
     plan = make_plan(experiment)
     runtime = runtime_for(experiment, plan, execution, ranks)
     source = find_source(experiment, plan.tokens, bucket_opener(execution))
     if execution.attention != "auto" and (obstacle := choice.obstacle(execution.attention, runtime)):
         raise UserError(f"--attention {execution.attention} cannot be used: {obstacle}. Use --attention auto.")
     core_tasks = _core_tasks(execution) if ranks.leader else []
-    return Job(source.settle(experiment), execution, plan, runtime, source, core_tasks)
+    return Job(source.settle(experiment), execution, plan, runtime, source, core_tasks, origin)
 
 
 def runtime_for(experiment: Experiment, plan: Plan, execution: Execution, ranks: Ranks) -> Runtime:

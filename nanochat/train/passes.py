@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,24 @@ from nanochat.train.randomness import training
 T = TypeVar("T")
 Result = tuple[Tensor, Any]  # a pass's loss, and the gradient of any n-gram rows that it read
 log = logging.getLogger(__name__)
+
+
+def forward_and_backward(
+    model: GPT, inputs: Tensor, targets: Tensor, weight: Tensor, lap: Lap = no_lap, samples: Samples = None
+) -> Result:
+    """One micro-batch. It adds to the gradients."""
+    hidden = model(inputs)
+    if samples:  # sampled softmax: neighbouring rows share a part of the vocabulary
+        chunks = [list(rows) for _, rows in itertools.groupby(samples, id)]
+        parts = zip(*(x.split(list(map(len, chunks))) for x in (hidden, targets)), chunks, strict=True)
+        loss = torch.stack([model.summed_loss(h, t, chunk[0]) for h, t, chunk in parts]).sum()
+    else:
+        loss = model.summed_loss(hidden, targets)
+    lap("forward")
+    loss.backward(weight)
+    lap("backward")
+    read = model.ngrams.last_read if model.ngrams else None
+    return loss.detach(), None if read is None else read.grad
 
 
 def micro_batch_rows(rows: int, device_batch_size: int) -> int:
@@ -49,7 +68,10 @@ class Passes:
                 batch = inputs[own], targets[own], weight
                 graph = self._graph_for(*batch) if self._cuda_graphs else None  # first, since recording draws numbers
                 with training(self.model, *self._seed, step, own.start):
-                    loss, read = graph(*batch) if graph else self._one(*batch, lap, samples and samples[own])
+                    if graph:
+                        loss, read = graph(*batch)
+                    else:
+                        loss, read = forward_and_backward(self.model, *batch, lap, samples and samples[own])
                 total += loss
                 if self.ngram_grads is not None:
                     self.ngram_grads[own] = read
@@ -71,11 +93,8 @@ class Passes:
                     raise
             if self.rows == 1:
                 raise RunFailed("Not even one row fits in memory. Use a larger GPU, or lower --depth or --max-seq-len.")
-            log.warning(
-                "A device batch of %d does not fit. Going on with %d; each step keeps its rows.",
-                self.rows,
-                self.rows // 2,
-            )
+            message = "A device batch of %d does not fit. Going on with %d; each step keeps its rows."
+            log.warning(message, self.rows, self.rows // 2)
             self.rows //= 2
             self.forget_graphs()
             gc.collect()  # out here, where the error no longer holds on to the activations
@@ -84,25 +103,10 @@ class Passes:
     def forget_graphs(self) -> None:
         self._graphs.clear()
 
-    def _one(
-        self, inputs: Tensor, targets: Tensor, weight: Tensor, lap: Lap = no_lap, samples: Samples = None
-    ) -> Result:
-        hidden, ngrams = self.model(inputs), self.model.ngrams
-        if samples:
-            chunks = [list(rows) for _, rows in itertools.groupby(samples, id)]
-            parts = zip(*(x.split(list(map(len, chunks))) for x in (hidden, targets)), chunks, strict=True)
-            loss = torch.stack([self.model.summed_loss(h, t, chunk[0]) for h, t, chunk in parts]).sum()
-        else:
-            loss = self.model.summed_loss(hidden, targets)
-        lap("forward")
-        loss.backward(weight)
-        lap("backward")
-        return loss.detach(), ngrams.last_read.grad if ngrams and ngrams.last_read is not None else None
-
     def _graph_for(self, inputs: Tensor, targets: Tensor, weight: Tensor) -> "_Graph":
         if (key := (len(inputs), self.model.fp8)) not in self._graphs:
             with training(self.model, 0):
-                self._graphs[key] = _Graph(self._one, inputs, targets, weight)
+                self._graphs[key] = _Graph(partial(forward_and_backward, self.model), inputs, targets, weight)
         return self._graphs[key]
 
 

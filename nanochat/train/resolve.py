@@ -77,11 +77,9 @@ def resolve(make_job: Callable[[Ranks], Job], command: "Command", ranks: Ranks, 
 
     minutes = job.execution.save_minutes or (None if terms.saves_by_cost else USUAL_INTERVAL_S / 60)
     execution = replace(job.execution, run_name=terms.name, store=terms.store, save_minutes=minutes)
-    job = replace(
-        job.split_by_position() if terms.by_position and not job.by_position else job,
-        execution=execution,
-        core_tasks=core_tasks,
-    )
+    if terms.by_position and not job.by_position:
+        job = job.split_by_position()
+    job = replace(job, execution=execution, core_tasks=core_tasks)
     return job, terms, Run(store() if ranks.leader else writable_store(execution), terms.name)
 
 
@@ -133,9 +131,7 @@ def _open_run(job: Job, run: Run, started: float, views: Views) -> Terms:
         _check_not_stopped(run)
         if budget.max_dollars is not None:
             require_prices(history)
-        waited_s = clock.now() - float(
-            os.environ.get(SINCE_VARIABLE) or clock.now()
-        )  # which a worker bills to this run
+        waited_s = clock.now() - float(os.environ.get(SINCE_VARIABLE) or clock.now())  # a worker bills it to this run
         waited_usd = dollars(waited_s, billing["price_per_hour"]) or 0
         if passed := budget.passed((spent["cost_usd"] or 0) + waited_usd, spent["wall_s"]):
             raise BudgetReached(passed)

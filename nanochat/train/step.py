@@ -17,7 +17,7 @@ def train_step(
 ) -> Tensor:
     """Takes this rank's rows. Returns the step's mean loss, still on the device: nothing here waits for it.
 
-    `accumulate` makes the forward and backward passes. `lap` only lets `nanochat bench` time the parts.
+    `accumulate` calls `forward_and_backward` on each micro-batch. `lap` only lets `nanochat bench` time the parts.
     """
     # Counted over the whole step, so that the split into ranks and micro-batches cannot matter.
     weight = 1 / state.ranks.sum((targets != IGNORE).sum()).float()

@@ -147,12 +147,10 @@ def load_attention(name: str, config: ModelConfig, device: torch.device) -> atte
     if name in PACKAGES:
         return partial(attention.flash_package, importlib.import_module(PACKAGES[name]).flash_attn_func)
     if name in FOR_TRAINING:
-        flex = (
-            {config.short_window: attention.flex_kernel(config.context, config.short_window, device)}
-            if name == "flex"
-            else {}
-        )
-        return partial(attention.by_window, flex | {config.context: attention.cudnn}, config.context)
+        prepared: dict[int, attention.Kernel] = {}
+        if name == "flex":
+            prepared[config.short_window] = attention.flex_kernel(config.context, config.short_window, device)
+        return partial(attention.by_window, prepared | {config.context: attention.cudnn}, config.context)
     return attention.sdpa if name == "sdpa" else attention.torch_flash
 
 

@@ -27,11 +27,11 @@ class Uploads(Callback):
         self._waiting: list[tuple[str, Share]] = []
 
     def start(self, what: str, share: Share) -> None:
+        saving = self._saving
+
         def upload() -> None:
             try:
-                share(
-                    lambda size, seconds: self._saving.route.worth_sharing(size, seconds, self._saving.price_per_hour)
-                )
+                share(lambda size, seconds: saving.route.worth_sharing(size, seconds, saving.price_per_hour))
             except OSError as error:
                 log.warning("The %s did not reach the store, so a new machine will make it again: %s", what, error)
 
