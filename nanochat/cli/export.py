@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     if not arguments.folder and arguments.format != "mlflow":
         raise UserError("A folder to write to is required: nanochat export FOLDER --model NAME.")
     from nanochat.export.formats import export_hugging_face, export_mlflow, log_model
-    from nanochat.export.upstream_runs import export_model
+    from nanochat.export.upstream import export_upstream
 
     model = arguments.model, arguments.store, arguments.stored_code
     if not arguments.folder:
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
         return {"model": uri}
     folder = user_path(arguments.folder)
     if arguments.format == "upstream":
-        written = export_model(*model, folder)
+        written = export_upstream(*model, folder)
         terminal.say(f"Wrote {written}. In upstream, set NANOCHAT_BASE_DIR={folder}.")
         return {"model": str(written)}
     error = (export_hugging_face if arguments.format == "hf" else export_mlflow)(*model, folder)

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
     from nanochat.export.imported_run import keep_as_run
-    from nanochat.export.upstream_runs import from_upstream
+    from nanochat.export.upstream import import_upstream
 
     folder, target = user_path(arguments.folder), Run(open_store(arguments.store, for_writing=True), arguments.run_name)
     if not folder.is_dir():
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     elif arguments.from_ or arguments.chat is not None or arguments.trust_remote_code:
         raise UserError(f"{folder} has no config.json, so it is no export. Give the folder that the trainer saved.")
     else:
-        model = from_upstream(folder, arguments.checkpoint)
+        model = import_upstream(folder, arguments.checkpoint)
     summary = keep_as_run(target, model, arguments.stop, arguments.started)
     parent = f", trained from {summary['parent']['name']}" if summary["parent"] else ""
     terminal.say(f"Imported {target.name} as a {'chat' if model.meta['chat'] else 'base'} model{parent}.")

@@ -2,33 +2,28 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
 from pathlib import Path
 
-from nanochat.checkpoint import MODEL, Checkpoint, OtherCode
 from nanochat.config import Execution
 from nanochat.errors import RunFailed, UserError, first_line
 from nanochat.export import mlflow_model
-from nanochat.export.portable import Portable
-from nanochat.loading import from_newest_whole, locate, model_source, stand_in_run, stored_model
-from nanochat.model import gpt
-from nanochat.model.probe import probe
-from nanochat.store.bundle import bundle
+from nanochat.export.portable import read_portable
+from nanochat.loading import stand_in_run
 from nanochat.store.records import CheckpointMeta
 from nanochat.store.run import Run
-from nanochat.store.source import Files, own_source
+from nanochat.store.source import own_source
 from nanochat.store.storage import locked
 from nanochat.tracking.mlflow.view import MlflowView
 
 
 def export_hugging_face(name: str, store: str | None, stored_code: bool, folder: Path) -> float:
-    """Returns how far the export's logits are from the model's, as the next does."""
+    """Returns how far the export's logits are from the model's."""
     from nanochat.export.hugging_face import write_hugging_face
     from nanochat.results.model_card import model_card
 
     with _filling(folder) as staging:
-        run, portable = _read(name, store, stored_code)
+        run, portable = read_portable(name, store, stored_code)
         parameters = sum(tensor.numel() for tensor in portable.model.state_dict().values())
         history, data = run.history() if run else None, list(_training_data(portable.meta, run))
         card = model_card(portable.meta, history, data, parameters, portable.weights_sha256)
@@ -38,13 +33,13 @@ def export_hugging_face(name: str, store: str | None, stored_code: bool, folder:
 def export_mlflow(name: str, store: str | None, stored_code: bool, folder: Path) -> float:
     MlflowView()  # turns its telemetry off
     with _filling(folder) as staging:
-        return mlflow_model.save_model(staging, _read(name, store, stored_code)[1])
+        return mlflow_model.save_model(staging, read_portable(name, store, stored_code)[1])
 
 
 def log_model(name: str, store: str | None, stored_code: bool = False, view: MlflowView | None = None) -> str:
     """Returns the logged model's URI."""
     (view := view or MlflowView()).check_uri()
-    run, portable = _read(name, store, stored_code)
+    run, portable = read_portable(name, store, stored_code)
     run = run or stand_in_run(name, portable.meta["run"], portable.weights_sha256, portable.meta, store)
     try:
         return mlflow_model.log_model(view, run.history(), portable)
@@ -62,35 +57,6 @@ def check_can_log(execution: Execution) -> None:
             "leave the flag out and log the model afterwards with `nanochat export --model NAME --format mlflow`."
         )
     mlflow_model.loader(own_source()).requirements()
-
-
-def _read(name: str, store: str | None, stored_code: bool) -> tuple[Run | None, Portable]:
-    run, _ = locate(name, store)
-    return from_newest_whole(name, store, partial(_with_stored_code, run) if stored_code else _with_own_code)
-
-
-def _with_own_code(source: Checkpoint) -> Portable:
-    """Today's code, so long as it computes what the run's did. A store's code never runs unasked."""
-    with suppress(OtherCode):
-        portable = _portable(source, source.model(), own_source())
-        if source.matches(partial(probe, portable.model)):
-            return portable
-    raise UserError(
-        f"The model's code has changed since {source.meta()['run']} was trained, so it cannot go with it. "
-        + source.how_to_restore()
-    )
-
-
-def _with_stored_code(run: Run | None, source: Checkpoint) -> Portable:
-    """The run's model, under today's wrappers."""
-    theirs = model_source(run, source)
-    with bundle(theirs, gpt.__name__).imported() as stored:
-        return _portable(source, stored_model(stored.__package__, source), {**own_source(), **theirs})
-
-
-def _portable(source: Checkpoint, model: gpt.GPT, code: Files) -> Portable:
-    dtypes = {name: tensor.dtype for name, tensor in source.load_into(MODEL, model.state_dict()).items()}
-    return Portable(model.eval(), dtypes, source.tokenizer(), source.meta(), source.weights_sha256(), code)
 
 
 def _training_data(meta: CheckpointMeta, run: Run | None) -> Iterator[str | None]:

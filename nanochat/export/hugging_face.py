@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from nanochat.checkpoint import trained_template
 from nanochat.errors import UserError
 from nanochat.export.fast_tokenizer import PAD, TEMPLATE_FILE, tokenizer_files
-from nanochat.export.portable import Portable
+from nanochat.export.portable import Portable, logit_error
 from nanochat.model.gpt import GPT
 from nanochat.store.bundle import Bundle, bundle
 from nanochat.store.records import CheckpointMeta
@@ -69,8 +69,13 @@ def write_hugging_face(folder: Path, portable: Portable, card: str) -> float:
     }
     for name, data in files.items():
         (folder / name).write_bytes(data)
+    if trained_template(portable.meta) not in (None, rendered := rendered_probe(folder)):
+        raise UserError(
+            "The model was trained with another chat template than the Jinja one in "
+            "nanochat/export/fast_tokenizer.py. Edit that to match, or export it with --format mlflow."
+        )
     exported = Exported(
-        meta=_public(portable.meta) | {"template_probe": _checked_template(folder, portable)},
+        meta=_public(portable.meta) | {"template_probe": rendered},
         weights_sha256=portable.weights_sha256,
         code={name: hashlib.sha256(files[name]).hexdigest() for name in (*sorted(code.files), TEMPLATE_FILE)},
     )
@@ -79,7 +84,7 @@ def write_hugging_face(folder: Path, portable: Portable, card: str) -> float:
 
     with code.imported() as modeling:
         copy = modeling.NanochatForCausalLM.from_pretrained(folder)
-        return portable.check(lambda tokens: copy(tokens).logits)
+        return logit_error(portable.model, lambda tokens: copy(tokens).logits)
 
 
 def rendered_probe(folder: Path) -> str:
@@ -114,15 +119,6 @@ def _public(meta: CheckpointMeta) -> CheckpointMeta:
         for key, value in meta.get("experiment", {}).items()
     }
     return kept
-
-
-def _checked_template(folder: Path, portable: Portable) -> str:
-    if trained_template(portable.meta) not in (None, rendered := rendered_probe(folder)):
-        raise UserError(
-            "The model was trained with another chat template than the Jinja one in "
-            "nanochat/export/fast_tokenizer.py. Edit that to match, or export it with --format mlflow."
-        )
-    return rendered
 
 
 def _listing(code: Bundle) -> bytes:

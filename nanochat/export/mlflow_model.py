@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nanochat.config import Sampling
-from nanochat.export.portable import Portable
+from nanochat.export.portable import Portable, logit_error
 from nanochat.store.bundle import Bundle, bundle
 from nanochat.store.history import History
 from nanochat.store.source import Files
@@ -40,7 +40,7 @@ def save_model(folder: Path, portable: Portable, described: "Model | None" = Non
         (data / "tokenizer.json").write_bytes(portable.tokenizer.to_json())
         portable.save_weights(data / "model.safetensors")
         copy = pyfunc._load_pyfunc(data).engine.model.cpu()
-        error = portable.check(lambda tokens: copy.logits(copy(tokens)))
+        error = logit_error(portable.model, lambda tokens: copy.logits(copy(tokens)))
         mlflow.pyfunc.save_model(
             folder,
             loader_module=f"{code.package}.{code.entry}",
@@ -89,10 +89,8 @@ def _signature(is_chat_model: bool, no_seed: int) -> "ModelSignature":
     from mlflow.models import ModelSignature
     from mlflow.types.schema import Array, ColSpec, Object, ParamSchema, ParamSpec, Property, Schema
 
-    text, messages = (
-        Schema([ColSpec("string")]),
-        Array(Object([Property(key, "string") for key in ("role", "content")])),
-    )
+    text = Schema([ColSpec("string")])
+    messages = Array(Object([Property("role", "string"), Property("content", "string")]))
     # MLflow makes a list of texts into a table whose column is the number 0, and drops a column that is not declared.
     columns: dict[Any, Any] = {0: "string", "prompt": "string", "messages": messages}
     chat = Schema([ColSpec(kind, name, required=False) for name, kind in columns.items()])

@@ -1,7 +1,9 @@
 """A trained model together with the source that computes it, ready to be written for another program."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,15 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nanochat.checkpoint import model_seed
+from nanochat.checkpoint import MODEL, Checkpoint, OtherCode, model_seed
 from nanochat.errors import RunFailed
+from nanochat.loading import from_newest_whole, locate, model_source, stored_model
 from nanochat.model.gpt import GPT
+from nanochat.model.probe import probe
+from nanochat.store.bundle import bundle
 from nanochat.store.records import CheckpointMeta
-from nanochat.store.source import Files
+from nanochat.store.run import Run
+from nanochat.store.source import Files, own_source
 from nanochat.text.tokenizer import Tokenizer
 
 TOLERANCE = 1e-4
@@ -46,8 +52,34 @@ class Portable:
         save_file(copies, path, metadata={"format": "pt"})
         path.chmod(usual_mode)
 
-    def check(self, logits_of: Callable[[Tensor], Tensor]) -> float:
-        return logit_error(self.model, logits_of)
+
+def read_portable(name: str, store: str | None, stored_code: bool) -> tuple[Run | None, Portable]:
+    run, _ = locate(name, store)
+    return from_newest_whole(name, store, partial(_with_stored_code, run) if stored_code else _with_own_code)
+
+
+def _with_own_code(source: Checkpoint) -> Portable:
+    """Today's code, so long as it computes what the run's did. A store's code never runs unasked."""
+    with suppress(OtherCode):
+        portable = _portable(source, source.model(), own_source())
+        if source.matches(partial(probe, portable.model)):
+            return portable
+    raise OtherCode(
+        f"The model's code has changed since {source.meta()['run']} was trained, so it cannot go with it. "
+        + source.how_to_restore()
+    )
+
+
+def _with_stored_code(run: Run | None, source: Checkpoint) -> Portable:
+    """The run's model, under today's wrappers."""
+    theirs = model_source(run, source)
+    with bundle(theirs, GPT.__module__).imported() as stored:
+        return _portable(source, stored_model(stored.__package__, source), {**own_source(), **theirs})
+
+
+def _portable(source: Checkpoint, model: GPT, code: Files) -> Portable:
+    dtypes = {name: tensor.dtype for name, tensor in source.load_into(MODEL, model.state_dict()).items()}
+    return Portable(model.eval(), dtypes, source.tokenizer(), source.meta(), source.weights_sha256(), code)
 
 
 @torch.no_grad()

@@ -29,9 +29,7 @@ class Predictor:
             if model_input.columns.empty or any(len(row) != 1 for row in rows):
                 wanted = "either a text, `prompt` or `messages`" if self.engine.is_chat_model else "a text"
                 raise ValueError(f"Give each row {wanted}.")
-            sampling = sampling_of(
-                {name: value for name, value in params.items() if (name, value) != ("seed", NO_SEED)}
-            )
+            sampling = sampling_of(params | {"seed": None} if params["seed"] == NO_SEED else params)
             return ["".join(self._reply(given, sampling)) for (given,) in rows]
         except (UserError, ValueError) as error:
             raise MlflowException.invalid_parameter_value(str(error)) from error

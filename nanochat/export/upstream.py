@@ -3,17 +3,28 @@
 import json
 import pickle
 import re
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import asdict, fields
 from pathlib import Path
+from typing import Any
 
 import tiktoken
 import torch
 from torch import Tensor
 
+from nanochat.checkpoint import OtherCode, trained_template
+from nanochat.config import Experiment
 from nanochat.errors import UserError
+from nanochat.export.formats import claimed
+from nanochat.export.imported_run import Imported
+from nanochat.export.portable import Portable, read_portable
+from nanochat.model import probe
 from nanochat.model.gpt import GPT, ModelConfig
-from nanochat.store.records import Settings
+from nanochat.plan import make_plan
+from nanochat.store.bundle import bundle
+from nanochat.store.records import CheckpointMeta
 from nanochat.store.storage import atomic_path, json_bytes
+from nanochat.text.template_probe import UPSTREAMS
 from nanochat.text.tokenizer import SPECIAL_TOKENS, Tokenizer
 
 STAGES = {"base": "base_checkpoints", "sft": "chatsft_checkpoints", "rl": "chatrl_checkpoints"}
@@ -40,122 +51,144 @@ _RENAMES = {
 }
 
 
-@dataclass(frozen=True)
-class UpstreamModel:
-    config: ModelConfig
-    tensors: dict[str, Tensor]  # under our names, in their dtypes
-    tokenizer: Tokenizer
-    step: int
-    stage: str
-    settings: Settings  # the flags that it was trained with
-
-
 def upstream_name(name: str) -> str:
     for ours, theirs in _RENAMES.items():
         name = re.sub(ours, theirs, name)
     return name
 
 
-def as_upstream(tensors: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
+def as_upstream(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Upstream keeps each kind of scalar in one vector."""
     grouped: dict[str, list[Tensor]] = {}
-    for name in _shapes(config):
-        grouped.setdefault(upstream_name(name), []).append(tensors[name])
+    for name, tensor in tensors.items():
+        grouped.setdefault(upstream_name(name), []).append(tensor)
     return {name: torch.stack(each) if each[0].ndim == 0 else each[0].clone() for name, each in grouped.items()}
 
 
-def read_upstream(folder: Path, choice: str | None) -> UpstreamModel:
+def export_upstream(name: str, store: str | None, stored_code: bool, folder: Path) -> Path:
+    """Returns the file of the weights."""
+    with claimed(folder):
+        portable = _read_if_upstreams(name, store, stored_code)
+        meta, config, tokenizer = portable.meta, portable.model.config, portable.tokenizer
+        target = folder / STAGES["sft" if meta.get("chat") else "base"] / meta["run"] / f"model_{meta['step']:06d}.pt"
+        pickled = folder / "tokenizer/tokenizer.pkl"
+        if target.exists() or (pickled.exists() and _read_tokenizer(pickled).sha256 != tokenizer.sha256):
+            raise UserError(f"{folder} already has that model, or another tokenizer. Give another folder.")
+
+        ranks = {token: rank for rank, token in enumerate(tokenizer.tokens)}
+        encoding = tiktoken.Encoding(
+            "rustbpe", pat_str=tokenizer.pattern, mergeable_ranks=ranks, special_tokens=tokenizer.special
+        )
+        batch = {"total_batch_size": meta["plan"]["total_batch_size"]}
+        # An export is passed on, so it names no folder or bucket.
+        settings = {key: value for key, value in meta["experiment"].items() if not re.match("(?!hf:).*/", str(value))}
+        described = {"step": meta["step"], "user_config": settings | batch, "max_seq_len": config.context, **batch}
+        described["model_config"] = {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()}
+        tensors = {key: tensor.to(portable.dtypes[key]) for key, tensor in portable.model.state_dict().items()}
+        with atomic_path(pickled) as path:
+            path.write_bytes(pickle.dumps(encoding))
+        with atomic_path(pickled.with_name("token_bytes.pt")) as path, path.open("wb") as file:
+            torch.save(torch.tensor(tokenizer.token_bytes(), dtype=torch.int32), file)
+        with atomic_path(_meta_beside(target)) as path:
+            path.write_bytes(json_bytes(described))
+        with atomic_path(target) as path, path.open("wb") as file:
+            torch.save(as_upstream(tensors), file)
+        return target
+
+
+def _read_if_upstreams(name: str, store: str | None, stored_code: bool) -> Portable:
+    edited = UserError(
+        f"The model of {name}, or this code's, is not upstream's, so upstream would not load it or "
+        "would compute something else with it. Add --stored-code, if the unedited code made it."
+    )
+    try:
+        _, portable = read_portable(name, store, stored_code)
+    except OtherCode as error:
+        raise edited from error
+    if (config := portable.model.config).ngram_rows or config.key_offset:
+        raise UserError(
+            f"{name} has n-gram tables or the key offset, so it is not upstream's model and upstream "
+            "cannot load it. Export it with --format hf or --format mlflow."
+        )
+    if trained_template(portable.meta) not in (None, UPSTREAMS):
+        raise UserError(f"The chat template of {name} is not upstream's. Export it with --format mlflow.")
+    with bundle(portable.source, probe.__name__).imported() if stored_code else nullcontext(probe) as its_probe:
+        if not its_probe.is_reference(config):
+            raise edited
+    return portable
+
+
+def import_upstream(folder: Path, choice: str | None) -> Imported:
     """`choice` is STAGE/TAG; its last step is taken."""
+    path = _choose(folder, choice)
+    try:
+        meta, step = json.loads(_meta_beside(path).read_bytes()), int(path.stem.removeprefix("model_"))
+        theirs = {"window_pattern": "L"} | meta["model_config"]
+        config = ModelConfig(**{ours: theirs[name] for ours, name in _CONFIG_NAMES.items()})
+        with torch.device("meta"):
+            shapes = GPT(config).state_dict()
+        compiled = torch.load(path, "cpu", weights_only=True)
+        stored = {name.removeprefix("_orig_mod."): tensor for name, tensor in compiled.items()}
+        tokenizer = _read_tokenizer(folder / "tokenizer/tokenizer.pkl")
+        differences = _differences(stored, as_upstream(shapes))
+    except Exception as error:
+        is_unsafe = isinstance(error, pickle.UnpicklingError)
+        cause = "it holds more than tensors and a vocabulary" if is_unsafe else repr(error)[:300]
+        raise UserError(f"{path} cannot be read: {cause}. Copy model, meta and tokenizer again.") from error
+    if tokenizer.vocab_size != config.vocab_size:
+        differences.append(f"the tokenizer has {tokenizer.vocab_size} tokens and the model {config.vocab_size}")
+    if differences:
+        raise UserError(f"{path} is of another architecture: {'; '.join(differences)}. Use one of nanochat at 92d63d4.")
+
+    tensors = {name: stored[upstream_name(name)] for name in shapes}
+    for name in (name for name, tensor in shapes.items() if tensor.ndim == 0):
+        tensors[name] = tensors[name][int(name.split(".")[1]) if name.startswith("blocks.") else 0]
+    is_chat = path.parents[1].name != STAGES["base"]
+    experiment = _experiment(meta, config, step, is_chat)
+    ours = CheckpointMeta(step=step, model=asdict(config), chat=is_chat, data={"tokenizer_sha256": tokenizer.sha256})
+    return Imported(tensors, tokenizer, ours, {"experiment": asdict(experiment), "plan": asdict(make_plan(experiment))})
+
+
+def _choose(folder: Path, choice: str | None) -> Path:
     found = {
         f"{stage}/{path.parent.name}": path
         for stage, name in STAGES.items()
         for path in sorted(folder.glob(f"{name}/*/model_*.pt"))
     }
-    if (choice := choice or (next(iter(found)) if len(found) == 1 else None)) not in found:
-        there = (
-            f"Choose with --checkpoint: {', '.join(found)}"
-            if found
-            else "Give the folder that holds base_checkpoints and tokenizer, or an export's config.json"
-        )
-        raise UserError(f"{folder} has {len(found)} of upstream's models. {there}.")
-    path = found[choice]
-    try:
-        meta = json.loads(path.with_name(path.stem.replace("model_", "meta_") + ".json").read_bytes())
-        theirs = {"window_pattern": "L"} | meta["model_config"]
-        config = ModelConfig(**{ours: theirs[name] for ours, name in _CONFIG_NAMES.items()})
-        stored = {
-            name.removeprefix("_orig_mod."): tensor
-            for name, tensor in torch.load(path, "cpu", weights_only=True).items()
-        }
-        shapes, step = _shapes(config), int(path.stem.removeprefix("model_"))
-        tokenizer = _read_tokenizer(folder / "tokenizer/tokenizer.pkl")
-        differences = _differences(stored, as_upstream(shapes, config))
-    except Exception as error:
-        cause = (
-            "it holds more than tensors and a vocabulary"
-            if isinstance(error, pickle.UnpicklingError)
-            else repr(error)[:300]
-        )
+    if not found:
         raise UserError(
-            f"{folder} cannot be read as upstream's {choice}: {cause}. Copy model, meta and tokenizer again."
-        ) from error
-    if tokenizer.vocab_size != config.vocab_size:
-        differences.append(f"the tokenizer has {tokenizer.vocab_size} tokens and the model {config.vocab_size}")
-    if differences:
-        raise UserError(
-            f"{path} is of another architecture: {'; '.join(differences)}. Use one from nanochat at 92d63d4."
+            f"{folder} has none of upstream's models. Give the folder that holds base_checkpoints and tokenizer, "
+            "or an export's config.json."
         )
-
-    tensors = {name: stored[upstream_name(name)] for name in shapes}
-    for name in (name for name, tensor in shapes.items() if tensor.ndim == 0):
-        tensors[name] = tensors[name][int(name.split(".")[1]) if name.startswith("blocks.") else 0]
-    settings = meta.get("user_config", {}) | {key: meta[key] for key in ("total_batch_size",) if key in meta}
-    return UpstreamModel(config, tensors, tokenizer, step, choice.partition("/")[0], settings)
+    if choice not in found and (choice or len(found) > 1):
+        raise UserError(f"Choose one of the models in {folder} with --checkpoint: {', '.join(found)}.")
+    return found[choice or next(iter(found))]
 
 
-def write_upstream(folder: Path, tag: str, model: UpstreamModel) -> Path:
-    target = folder / STAGES[model.stage] / tag / f"model_{model.step:06d}.pt"
-    tokenizer, pickled = model.tokenizer, folder / "tokenizer/tokenizer.pkl"
-    if target.exists() or (pickled.exists() and _read_tokenizer(pickled).sha256 != tokenizer.sha256):
-        raise UserError(
-            f"{folder} already has that model, or another tokenizer that its models need. Give another folder."
-        )
-    ranks = {token: rank for rank, token in enumerate(tokenizer.tokens)}
-    encoding = tiktoken.Encoding(
-        "rustbpe", pat_str=tokenizer.pattern, mergeable_ranks=ranks, special_tokens=tokenizer.special
-    )
-    config = {name: getattr(model.config, ours) for ours, name in _CONFIG_NAMES.items()}
-    sizes = {"max_seq_len": model.config.context, "total_batch_size": model.settings["total_batch_size"]}
-    with atomic_path(pickled) as path:
-        path.write_bytes(pickle.dumps(encoding))
-    with atomic_path(pickled.with_name("token_bytes.pt")) as path, path.open("wb") as file:
-        torch.save(torch.tensor(tokenizer.token_bytes(), dtype=torch.int32), file)
-    with atomic_path(target.with_name(f"meta_{model.step:06d}.json")) as path:
-        path.write_bytes(
-            json_bytes({"step": model.step, "model_config": config, "user_config": model.settings, **sizes})
-        )
-    with atomic_path(target) as path, path.open("wb") as file:
-        torch.save(as_upstream(model.tensors, model.config), file)
-    return target
+def _experiment(meta: dict[str, Any], config: ModelConfig, step: int, is_chat: bool) -> Experiment:
+    """Our settings, as far as upstream's flags tell them."""
+    flags = meta.get("user_config", {}) | {key: meta[key] for key in ("total_batch_size",) if key in meta}
+    # A later stage's other flags share names with ours, but not meanings.
+    names = ["total_batch_size"] if is_chat else [spec.name for spec in fields(Experiment)]
+    known = {name: flags[name] for name in names if flags.get(name) not in (None, -1)}  # -1: it was not given
+    known |= {"depth": config.depth, "aspect_ratio": config.width // config.depth, "head_dim": config.head_dim}
+    known |= {"max_seq_len": config.context, "vocab_size": config.vocab_size, "window_pattern": config.window_pattern}
+    known["num_iterations"] = max(step, 1)
+    return Experiment(**known)
 
 
-def _shapes(config: ModelConfig) -> dict[str, Tensor]:
-    with torch.device("meta"):
-        return GPT(config).state_dict()
+def _meta_beside(weights: Path) -> Path:
+    return weights.with_name(weights.stem.replace("model_", "meta_") + ".json")
 
 
 def _differences(stored: dict[str, Tensor], expected: dict[str, Tensor]) -> list[str]:
-    reshaped = [
-        f"{n} is {list(stored[n].shape)}, not {list(t.shape)}"
-        for n, t in expected.items()
-        if n in stored and stored[n].shape != t.shape
-    ]
+    shapes = {name: (list(stored[name].shape), list(expected[name].shape)) for name in stored.keys() & expected.keys()}
     kinds = {
-        "it lacks ": sorted(expected.keys() - stored.keys()),
-        "it also has ": sorted(stored.keys() - expected.keys()),
-        "": reshaped,
+        "it lacks ": expected.keys() - stored.keys(),
+        "it also has ": stored.keys() - expected.keys(),
+        "": {f"{name} is {found}, not {wanted}" for name, (found, wanted) in shapes.items() if found != wanted},
     }
-    return [kind + ", ".join(names[:6]) + ", ..." * (len(names) > 6) for kind, names in kinds.items() if names]
+    return [kind + ", ".join(sorted(names)[:6]) + ", ..." * (len(names) > 6) for kind, names in kinds.items() if names]
 
 
 def _read_tokenizer(path: Path) -> Tokenizer:

@@ -182,7 +182,7 @@ def test_it_has_the_parts_that_trainers_look_for_and_refuses_what_it_cannot_do(l
 
 
 def test_a_copy_that_computes_something_else_is_not_kept(cli, monkeypatch):
-    from nanochat.export import formats as export
+    from nanochat.export import portable as export
 
     cli.train(**LIVELY)
     edited = own_source()["nanochat/model/loss.py"].replace(b"SOFT_CAP = 15.0", b"SOFT_CAP = 5.0")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import reference, shared
+from helpers import flags, reference, shared
 from nanochat.checkpoint import Checkpoint
 from nanochat.model.generate import greedy
 from nanochat.store.storage import LocalStore
@@ -18,19 +18,9 @@ from nanochat.text.conversation import render
 def test_upstreams_checkpoint_gives_its_figures_and_exports_unchanged(cli, home):
     expected, folder = reference("training")["upstream_checkpoint"], shared("upstream_checkpoint")
     imported = Checkpoint(LocalStore(home), cli("import", folder, "--run-name", "theirs", "--json").json["checkpoint"])
-    options = (
-        "--data",
-        shared("wikipedia"),
-        "--eval-tokens",
-        expected["eval_tokens"],
-        "--dtype",
-        "float32",
-        "--tracking",
-        0,
-    )
-    assert cli("eval", "--json", "--model", "theirs", "--what", "bpb", *options).json["val_bpb"] == pytest.approx(
-        expected["val_bpb"], abs=1e-4
-    )
+    options = {"data": shared("wikipedia"), "eval_tokens": expected["eval_tokens"], "dtype": "float32", "tracking": 0}
+    scored = cli("eval", "--json", "--model", "theirs", "--what", "bpb", *flags(options)).json
+    assert scored["val_bpb"] == pytest.approx(expected["val_bpb"], abs=1e-4)
     tokenizer, conversation = imported.tokenizer(), expected["conversation"]
     assert greedy(imported.model(), [[tokenizer.bos, *tokenizer.encode(expected["prompt"])]], 16) == [
         expected["greedy_16_ids"]
@@ -46,26 +36,21 @@ def test_upstreams_checkpoint_gives_its_figures_and_exports_unchanged(cli, home)
 
 @pytest.fixture
 def exported(cli):
-    cli.train(dtype="bfloat16")
+    cli.train(dtype="bfloat16", num_iterations=1, eval_tokens=32)
     return Path(cli("export", "out", "--model", "tiny", "--json").json["model"])
 
 
 def test_a_run_comes_back_as_it_left_and_every_view_takes_it(cli, exported, tracking):
     back = cli("import", "out", "--run-name", "back", "--json").json
-    assert (back["status"], back["step"], back["cost_usd"]) == ("finished", 6, None)
+    assert (back["status"], back["step"], back["cost_usd"]) == ("finished", 1, None)
     assert back["weights_sha256"] == cli.show()["weights_sha256"]
-    for command in (
-        ["runs"],
-        ["show", "back"],
-        ["sync"],
-        ["compare"],
-        ["report", "back"],
-        ["chat", "--model", "back", "--prompt", "a"],
-    ):
-        assert cli(*command).code == 0, command
-    assert cli("import", "out", "--run-name", "back").refused("exists") and cli(
-        "export", "out", "--model", "tiny"
-    ).refused("already")
+    for command in ("runs", "show back", "sync", "compare", "report back", "chat --model back --prompt a"):
+        assert cli(*command.split()).code == 0, command
+    assert cli("import", "out", "--run-name", "back").refused("exists")
+    assert cli("export", "out", "--model", "tiny").refused("already")
+    stored = cli("export", "stored", "--model", "tiny", "--stored-code", "--json").json["model"]
+    assert Path(stored).read_bytes() == exported.read_bytes()
+    assert cli("import", "out", "--run-name", "x", "--checkpoint", "sft/tiny").refused("--checkpoint: base/tiny")
 
 
 def test_another_architecture_is_named(cli, exported):
