@@ -12,7 +12,7 @@ add_arguments = add_settings
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
     experiment, execution = read_settings(arguments)
-    from nanochat.hardware.checkup import check_machine
+    from nanochat.hardware.doctor import check_machine
 
     result = check_machine(experiment, execution, terminal)
     if not result["ok"]:

@@ -1,5 +1,6 @@
 """Times the very step that `train` runs, on random tokens."""
 
+import itertools
 import statistics
 import time
 from collections import defaultdict
@@ -11,38 +12,88 @@ from typing import Any
 import numpy as np
 import torch
 
-from nanochat.config import ATTENTION_KERNELS, Experiment
+from nanochat.config import ATTENTION_KERNELS, Execution, Experiment
 from nanochat.data.loader import Loader
+from nanochat.device.ranks import joined
 from nanochat.device.runtime import Runtime, fp8_obstacle, peak_memory_bytes, synchronize
 from nanochat.errors import first_line
+from nanochat.footprint import check_memory
 from nanochat.model.kernels.choice import obstacle
 from nanochat.optim import Lap, no_lap
-from nanochat.plan import Plan, rates_at
+from nanochat.plan import Plan, make_plan, rates_at
+from nanochat.results.figures import figure
+from nanochat.tracking.terminal import Terminal
+from nanochat.train.job import runtime_for
 from nanochat.train.setup import new_state, settle_fp8
 from nanochat.train.step import train_step
 from nanochat.train.trainer import collector_off
 
 WARMUP_STEPS = 2
+CEILING_S = 0.5  # for each size of product
 RING_STEPS = 8  # of distinct batches
 PARTS = ("data", "forward", "backward", "communication", "optimizer")
 VARIED = ("attention", "kernels", "fp8")
 MATMUL_SIDES = {"cuda": (4096, 8192), "mps": (2048, 4096), "cpu": (1024, 2048)}
 
 
-def matmul_ceiling(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s that one device sustains on large square products for half a second."""
-    best = 0.0
+def run_bench(
+    experiment: Experiment, execution: Execution, terminal: Terminal, steps: int, profile: Path | None, variants: bool
+) -> dict[str, Any]:
+    with joined(execution.device) as ranks:
+        plan = make_plan(experiment)
+        runtime = runtime_for(experiment, plan, execution, ranks)
+        if execution.check_fit:
+            check_memory(experiment, plan, runtime)
+        ceiling, bench = matmul_ceiling(runtime), Bench(experiment, plan, runtime)
+        terminal.say(f"model      depth {experiment.depth}, {plan.total_batch_size:,} tokens a step")
+        terminal.on_event({"type": "runtime", **bench.choices})
+        result = bench.measure(steps)
+        ceiling = max(ceiling, matmul_ceiling(runtime))  # shared machines drift
+        result |= {"matmul_ceiling_flops": ceiling, "ceiling_share": result["flops_per_sec"] / ceiling}
+        result |= {"split_s": bench.split(min(steps, 3)), "runtime": bench.choices, "variants": []}
+        if profile:
+            bench.profile(profile)
+            terminal.say(f"Wrote {profile}; open it in Perfetto or chrome://tracing.")
+        _print(result, terminal)  # before the variants, each of which compiles again
+        chosen = {key: bench.choices.get(key) for key in VARIED} | {"tok_per_sec": result["tok_per_sec"]}
+        for each in itertools.chain([chosen], bench.variants(min(steps, 3)) if variants else []):
+            result["variants"].append(each)
+            fp8, speed = "on" if each["fp8"] else "off", each.get("problem") or f"{each['tok_per_sec']:,.0f} tok/s"
+            terminal.say(f"{each['attention']:<36} FP8 {fp8:<3}  {speed}; fused: {each['kernels']}")
+        return result
+
+
+def _print(result: dict[str, Any], terminal: Terminal) -> None:
+    split = result["split_s"]
+    terminal.fields(
+        {
+            "ceiling": f"{result['matmul_ceiling_flops'] / 1e12:,.3f} TFLOP/s on large products",
+            "speed": f"{result['tok_per_sec']:,.0f} tok/s, {result['step_s']:.3f} s a step",
+            "share": f"{result['ceiling_share']:.1%} of the ceiling; MFU {figure(result['mfu'], '.1%', 'unknown')}",
+            "memory": f"{result['peak_memory_gb']:.2f} GB at the peak",
+            "warm-up": f"{result['warmup_s']:.1f} s",
+            "split": ", ".join(f"{part} {seconds / sum(split.values()):.0%}" for part, seconds in split.items()),
+        }
+    )
+    terminal.say("")
+    terminal.trials(result["runtime"])
+    terminal.say("\nWhole steps:")
+
+
+def matmul_ceiling(runtime: Runtime) -> float:
+    """FLOP/s that the devices together sustain on large square products."""
+    device, dtype, best = runtime.device, runtime.dtype, 0.0
     for side in MATMUL_SIDES[device.type]:
         a, b, out = (torch.randn(side, side, device=device, dtype=dtype) for _ in range(3))
         torch.mm(a, b, out=out)
         synchronize(device)
         began, count = time.perf_counter(), 0
-        while time.perf_counter() - began < 0.5:
+        while time.perf_counter() - began < CEILING_S:
             torch.mm(a, b, out=out)
             synchronize(device)
             count += 1
         best = max(best, count * 2 * side**3 / (time.perf_counter() - began))
-    return best
+    return sum(runtime.ranks.gather(best))
 
 
 class Bench:
@@ -114,10 +165,8 @@ class Bench:
         times, state = [], self._state
         with collector_off():
             for _ in range(steps):
-                began, rates = (
-                    time.perf_counter(),
-                    rates_at(state.step % self._plan.num_iterations, self._experiment, self._plan),
-                )
+                began = time.perf_counter()
+                rates = rates_at(state.step % self._plan.num_iterations, self._experiment, self._plan)
                 samples = self._loader.samples(state.step % RING_STEPS, rates.vocab_share, self._experiment.vocab_size)
                 train_step(state, *self._loader.batch(state.step % RING_STEPS), rates, samples, lap)
                 self._flops_per_token = self._plan.flops_per_token_at(rates)

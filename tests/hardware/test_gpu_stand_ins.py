@@ -21,6 +21,7 @@ from second_device import DEVICE, SecondDevice
 from tasks import write_bundle
 
 SMALL = Experiment(depth=3, aspect_ratio=16, head_dim=16, max_seq_len=40, vocab_size=300, total_batch_size=80)
+ONE_ROW = {"num_iterations": 1, "total_batch_size": 32, "eval_tokens": 32}
 
 
 def small_state(dtype):
@@ -90,7 +91,7 @@ def test_no_tensor_is_on_the_wrong_device_in_training_resuming_scoring_or_chat(c
 
 def test_nor_on_the_way_into_the_fused_kernels(cli, second_device, untried_kernels):
     with second_device:
-        assert "qkv" in cli.train(num_iterations=1, total_batch_size=32).json["attempts"][0]["runtime"]["kernels"]
+        assert "qkv" in cli.train(**ONE_ROW).json["attempts"][0]["runtime"]["kernels"]
     assert second_device.operations > 100 and not second_device.mixed_at
 
 
@@ -98,7 +99,7 @@ def test_a_tensor_on_the_wrong_device_would_be_found(cli, second_device, monkeyp
     real = gpt.rotary_angles
     monkeypatch.setattr(gpt, "rotary_angles", lambda positions, *rest: real(torch.arange(len(positions)), *rest))
     with second_device:
-        cli.train(num_iterations=1)
+        cli.train(**ONE_ROW)
     assert any("gpt.py" in place for place in second_device.mixed_at)
 
 

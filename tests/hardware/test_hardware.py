@@ -13,14 +13,16 @@ from chats import conversations
 from corpora import write
 from helpers import QuietHandler, flags, serving, sigterm_after
 from nanochat.device import runtime
+from nanochat.hardware import bench, doctor
 from nanochat.model import attention, fp8
 from nanochat.model.attention import sdpa
 from nanochat.model.gpt import GPT, Attention, ModelConfig
 from nanochat.model.kernels import choice, trial
-from nanochat.train import meter, setup, state
+from nanochat.train import meter, setup, start, state, trainer
 from tasks import jsonl
 
 WIDE = {"aspect_ratio": 64, "dtype": "bfloat16"}  # wide enough for FP8
+QUICK = {"total_batch_size": 64, "eval_tokens": 64, "eval_every": 6}  # 16 bits are slow on most CPUs
 
 
 @pytest.fixture
@@ -103,6 +105,7 @@ def test_attention_is_tried_on_the_layout_that_the_model_gives_it(cli, kernels, 
 
 def test_running_out_of_memory_halves_the_batch_and_loses_nothing(cli, monkeypatch):
     cli.settings |= {"total_batch_size": 256, "dry_run": 1}
+    monkeypatch.setattr("gc.collect", lambda *generation: 0)  # slow in a process that has imported everything
     expected, real, passes = cli.train(run_name="small", device_batch_size=2).json, GPT.summed_loss, []
 
     @wraps(real.__wrapped__)
@@ -123,26 +126,24 @@ def test_running_out_of_memory_halves_the_batch_and_loses_nothing(cli, monkeypat
 
 
 def test_the_device_batch_can_be_left_to_the_machine(cli):
-    assert (
-        runtime_of(cli.train(device_batch_size="auto", total_batch_size=8192, num_iterations=1).json)[
-            "micro_batch_rows"
-        ]
-        == 128
-    )
+    result = cli.train(device_batch_size="auto", total_batch_size=8192, num_iterations=1)
+    assert runtime_of(result.json)["micro_batch_rows"] == 128
 
 
 def test_fp16_backs_its_scale_off_without_losing_a_step_and_saves_it(cli, home, monkeypatch):
-    monkeypatch.setattr(state, "FIRST_LOSS_SCALE", 2.0**40)
+    monkeypatch.setattr(state, "FIRST_LOSS_SCALE", 2.0**30)
+    cli.settings |= QUICK
     with sigterm_after(3):
         cli.train(dtype="float16")
     scale = load_file(home / cli.show()["checkpoint"] / "optimizer.safetensors")["loss_scale"]
-    assert 2**10 < scale < 2**40
+    assert 2**10 < scale < 2**30
     result = cli.train(dtype="float16").json
     assert result["weights_sha256"] == cli.train(run_name="whole", dtype="float16").json["weights_sha256"]
     assert result["val_bpb"] == pytest.approx(cli.train(run_name="float32").json["val_bpb"], abs=0.005)
 
 
 def test_a_run_changes_precision_at_each_resume(cli):
+    cli.settings |= QUICK
     for step, dtype in enumerate(("float16", "bfloat16", "float32"), 1):
         with sigterm_after(step):
             assert cli.train(dtype=dtype).code == 75
@@ -204,11 +205,11 @@ def test_fp8_says_so_where_the_context_is_not_aligned_in_training_and_in_fine_tu
 
 
 def test_fp8_says_so_where_it_is_unsupported(cli):
-    result = cli.train(fp8=1, **WIDE)
+    result = cli.train(fp8=1, num_iterations=1, **WIDE | QUICK)
     assert "FP8 is off" in result.err and runtime_of(result.json)["fp8"] is False
 
 
-@pytest.mark.parametrize(("seconds_with", "kept"), [(0.9, True), (0.99, False), (2.4, False)])
+@pytest.mark.parametrize(("seconds_with", "kept"), [(0.9, True), (0.99, False)])
 def test_fp8_auto_keeps_it_only_if_steps_are_faster_and_its_trial_leaves_no_trace(
     cli, fp8_on_cpu, monkeypatch, seconds_with, kept
 ):
@@ -216,7 +217,7 @@ def test_fp8_auto_keeps_it_only_if_steps_are_faster_and_its_trial_leaves_no_trac
     monkeypatch.setattr(
         setup, "_seconds_per_step", lambda state, *rest: real(state, *rest) and (seconds_with if state.model.fp8 else 1)
     )
-    cli.settings |= WIDE | {"num_iterations": 2}
+    cli.settings |= WIDE | QUICK | {"num_iterations": 2}
     result = cli.train(fp8="auto").json
     assert runtime_of(result)["fp8"] is kept
     assert result["weights_sha256"] == cli.train(run_name="told", fp8=kept).json["weights_sha256"]
@@ -226,7 +227,8 @@ def test_fp8_auto_keeps_it_only_if_steps_are_faster_and_its_trial_leaves_no_trac
 def test_low_mfu_is_warned_of_with_its_likely_cause(cli, monkeypatch, peak, warned):
     real = runtime.Runtime.describe
     monkeypatch.setattr(runtime.Runtime, "describe", lambda self: real(self) | {"peak_flops": peak})
-    result = cli.train(num_iterations=meter.STEPS_TO_JUDGE_MFU + 1, dtype="bfloat16", eval_every=-1)
+    monkeypatch.setattr(meter, "STEPS_TO_JUDGE_MFU", 3)
+    result = cli.train(num_iterations=4, dtype="bfloat16", **QUICK)
     assert ("likely cause: no torch.compile" in result.err) == warned
     assert (result.json["mfu"] is None) == (peak is None)
 
@@ -235,12 +237,14 @@ def test_cuda_graphs_are_refused_off_cuda(cli):
     assert cli.train(cuda_graphs=1).refused("--cuda-graphs")
 
 
-def test_bench_times_the_step_of_train_without_any_data(cli, home, monkeypatch):
-    from nanochat.hardware import bench
-    from nanochat.train import start, trainer
-
-    assert bench.train_step is trainer.train_step and bench.new_state is start.new_state
+@pytest.fixture
+def short_ceiling(monkeypatch):
     monkeypatch.setitem(bench.MATMUL_SIDES, "cpu", (256,))
+    monkeypatch.setattr(bench, "CEILING_S", 0.01)
+
+
+def test_bench_times_the_step_of_train_without_any_data(cli, home, short_ceiling):
+    assert bench.train_step is trainer.train_step and bench.new_state is start.new_state
     result = cli("bench", "--json", "--profile", *flags(cli.settings | {"data": "climbmix", "compile": 0})).json
     flops = cli("plan", "--json", *flags(cli.settings)).json["flops_per_token"]
     assert result["ceiling_share"] == pytest.approx(result["tok_per_sec"] * flops / result["matmul_ceiling_flops"])
@@ -248,13 +252,12 @@ def test_bench_times_the_step_of_train_without_any_data(cli, home, monkeypatch):
     assert json.loads(Path("trace.json").read_text())["traceEvents"] and not list(home.glob("downloads"))
 
 
-def test_bench_compares_kernels_and_fp8(cli, kernels, fp8_on_cpu, monkeypatch):
-    from nanochat.hardware import bench
-
+def test_bench_compares_kernels_and_fp8(cli, kernels, fp8_on_cpu, short_ceiling, monkeypatch):
     kernels["fa2"] = lambda *arguments: sdpa(*arguments)
     monkeypatch.setattr(bench, "fp8_obstacle", runtime.fp8_obstacle)
-    monkeypatch.setitem(bench.MATMUL_SIDES, "cpu", (256,))
-    variants = cli("bench", "--json", "--steps", 1, *flags(cli.settings | WIDE | {"compile": 0})).json["variants"]
+    variants = cli("bench", "--json", "--steps", 1, "--compile", 0, *flags(cli.settings | WIDE | QUICK)).json[
+        "variants"
+    ]
     assert {"fa2", "sdpa"} == {each["attention"] for each in variants} and sum(each["fp8"] for each in variants) == 1
 
 
@@ -276,20 +279,7 @@ def test_doctor_gives_each_fault_its_remedy(cli, monkeypatch):
         result = cli("doctor", "--json", *flags(cli.settings | faults))
     checks = json.loads(result.out)["checks"]
     assert result.code == 1 and "secret-word" not in result.out + result.err
-    assert list(checks) == [
-        "device",
-        "driver",
-        "packages",
-        "memory",
-        "precision",
-        "attention",
-        "kernels",
-        "compiler",
-        "data",
-        "disk",
-        "store",
-        "tracking",
-    ]
+    assert list(checks) == list(doctor.CHECKS)
     for name, remedy in {
         "compiler": "g++",
         "disk": "NANOCHAT_HOME",

@@ -40,7 +40,9 @@ OUT_OF_MEMORY = [
 
 
 @pytest.mark.parametrize("error", OUT_OF_MEMORY, ids=lambda error: repr(error)[:50])
-def test_every_allocators_error_halves_a_batch(error):
+def test_every_allocators_error_halves_a_batch(error, monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # it takes a second in a process that has imported everything
+
     def at_most_two(rows):
         if rows > 2:
             raise error
