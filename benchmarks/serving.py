@@ -15,7 +15,7 @@ import torch
 import uvicorn
 
 from nanochat.chat.engine import Engine
-from nanochat.chat.guard import Guard
+from nanochat.chat.middleware import AccessControl
 from nanochat.chat.server import make_app
 from nanochat.cli.flags import parse_settings
 from nanochat.config import Sampling
@@ -43,7 +43,7 @@ def random_engine() -> Engine:
 
 def main() -> None:
     engine, listener = random_engine(), socket.create_server(("127.0.0.1", 0))
-    app = Guard(make_app(engine, Sampling(temperature=0, max_tokens=TOKENS), lambda: False), None, [], CLIENTS)
+    app = AccessControl(make_app(engine, Sampling(temperature=0, max_tokens=TOKENS), lambda: False), None, [], CLIENTS)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
     threading.Thread(target=server.run, args=([listener],), daemon=True).start()
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1/completions"

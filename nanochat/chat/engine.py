@@ -189,10 +189,8 @@ class Engine:
         if self.is_chat_model:
             return self.complete(render_prompt(self.tokenizer, turns), sampling, options)
         # A base model has never seen the chat tokens, but it can continue a transcript.
-        transcript = "".join(
-            f"{turn['role'].title()}: {text.strip()}\n" for turn, text in zip(turns, texts, strict=True)
-        )
-        tokens = self.tokenizer.encode(transcript + "Assistant:")
+        lines = [f"{turn['role'].title()}: {text.strip()}\n" for turn, text in zip(turns, texts, strict=True)]
+        tokens = self.tokenizer.encode("".join(lines) + "Assistant:")
         return self.complete(tokens, sampling, replace(options, stops=[*options.stops, "\nUser:"]))
 
     def complete(self, given: str | list[int], sampling: Sampling, options: Options = PLAIN) -> Reply:

@@ -313,7 +313,7 @@ $("new").addEventListener("click", () => {
   const before = chat;
   if (!before.turns.length) return $("message").focus(); // a second click must not take Undo away
   switchTo({ turns: [] });
-  if (before.turns.length) offerUndo("The conversation is kept under Chats.", () => switchTo(before));
+  offerUndo("The conversation is kept under Chats.", () => switchTo(before));
   describeModel();
 });
 for (const button of document.querySelectorAll("[aria-controls]")) {

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
 from nanochat.chat.engine import ContextFull, Engine, Options, Reply, sampling_of
-from nanochat.chat.guard import Refusal
+from nanochat.chat.middleware import ApiError
 from nanochat.config import Sampling
 from nanochat.errors import UserError
 from nanochat.text.conversation import Message
@@ -19,15 +19,8 @@ MAX_LOGPROBS = 2**21  # in one response, which is built in memory
 MAX_STOPS = 16  # OpenAI takes four, but lm-evaluation-harness sends more
 
 # These label a request for records or billing, and ask nothing of the answer.
-_LABELS = (
-    "model",
-    "user",
-    "safety_identifier",
-    "metadata",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "service_tier",
-)
+_LABELS = {"model", "user", "safety_identifier", "metadata", "service_tier"}
+_LABELS |= {"prompt_cache_key", "prompt_cache_retention"}
 # Options that we lack, OpenAI's and other servers', with the values at which they ask for nothing.
 _NEUTRAL: dict[str, list[object]] = {
     "add_generation_prompt": [True],
@@ -71,8 +64,8 @@ TopCount = Annotated[int, Field(ge=0, le=20)]
 log = logging.getLogger(__name__)
 
 
-def _unsupported(name: str) -> Refusal:
-    return Refusal(400, f"This server does not support {name}. Leave it out.", name, "unsupported_parameter")
+def _unsupported(name: str) -> ApiError:
+    return ApiError(400, f"This server does not support {name}. Leave it out.", name, "unsupported_parameter")
 
 
 def _refuse_others(fields: Mapping[str, object] | None, prefix: str = "") -> None:
@@ -89,7 +82,7 @@ def check_ids(engine: Engine, ids: list[int], param: str) -> None:
     size = engine.tokenizer.vocab_size
     if wrong := [token for token in ids if not 0 <= token < size]:
         message = f"{param} has the token id {wrong[0]}, and this model's are 0 to {size - 1}. Use its own tokenizer."
-        raise Refusal(400, message, param)
+        raise ApiError(400, message, param)
 
 
 class StreamOptions(BaseModel):
@@ -137,11 +130,11 @@ class GenerationRequest(BaseModel):
             firsts = self._replies(engine, self._sampling(defaults), options)
         except ValueError as error:
             code = "context_length_exceeded" if isinstance(error, ContextFull) else None
-            raise Refusal(400, f"{self.prompt_field}: {error}.", self.prompt_field, code) from error
+            raise ApiError(400, f"{self.prompt_field}: {error}.", self.prompt_field, code) from error
         replies = [_reseeded(reply, choice) for reply in firsts for choice in range(self.n or 1)]
         if sum(map(_most_logprobs, replies)) > MAX_LOGPROBS:
             message = f"The answer could hold over {MAX_LOGPROBS:,} logprobs. Ask for fewer, or split the request."
-            raise Refusal(400, message, "logprobs")
+            raise ApiError(400, message, "logprobs")
         return replies
 
     @abstractmethod
@@ -160,7 +153,7 @@ class GenerationRequest(BaseModel):
         except UserError as error:
             flag, _, problem = str(error).partition(" ")
             param = flag.removeprefix("--").replace("-", "_")
-            raise Refusal(400, f"{param} {problem}", param) from error
+            raise ApiError(400, f"{param} {problem}", param) from error
 
     def _prompt_only(self) -> bool:
         return False
@@ -221,7 +214,7 @@ class ChatMessage(BaseModel):
                 raise _unsupported(f"{place}.{name}")
         content = self.refusal if self.content is None else self.content
         if content is None:
-            raise Refusal(400, f"{place}.content is missing. Give each message its text.", f"{place}.content")
+            raise ApiError(400, f"{place}.content is missing. Give each message its text.", f"{place}.content")
         text = content if isinstance(content, str) else "".join(part.text for part in content)
         return {"role": self.role, "content": f"{self.name}: {text}" if self.name else text}
 
@@ -235,20 +228,20 @@ class ChatRequest(GenerationRequest):
 
     def _replies(self, engine: Engine, sampling: Sampling, options: Options) -> list[Reply]:
         if self.top_logprobs and not self.logprobs:
-            raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         messages = [message.plain(f"messages[{index}]") for index, message in enumerate(self.messages)]
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
         return [engine.chat(messages, sampling, replace(options, logprobs=logprobs))]
 
 
-def explain(problem: Mapping[str, Any]) -> Refusal:
+def explain(problem: Mapping[str, Any]) -> ApiError:
     """One of pydantic's errors, with its place written as a client would write it."""
     place = problem["loc"][1:]
     if not place or problem["type"] == "json_invalid":
-        return Refusal(400, "Send a JSON object as the body, with Content-Type: application/json.")
+        return ApiError(400, "Send a JSON object as the body, with Content-Type: application/json.")
     field = "max_completion_tokens" if place[0] == "max_new_tokens" else place[0]
     if (spec := CompletionRequest.model_fields.get(field)) and spec.description and len(place) > 1:
-        return Refusal(400, f"{place[0]} must be {spec.description}.", place[0])
+        return ApiError(400, f"{place[0]} must be {spec.description}.", place[0])
     steps = [step for step in place if "[" not in str(step)]  # those with brackets name a union's member
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]
-    return Refusal(400, f"{param}: {problem['msg']}.", param)
+    return ApiError(400, f"{param}: {problem['msg']}.", param)

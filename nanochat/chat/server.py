@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 
 from nanochat.chat.batcher import Batcher
 from nanochat.chat.engine import Engine, Piece
-from nanochat.chat.guard import PAGE_FILES, Refusal
+from nanochat.chat.middleware import PAGE_FILES, ApiError
 from nanochat.chat.responses import Answer, Json
 from nanochat.chat.schema import ChatRequest, CompletionRequest, GenerationRequest, check_ids, explain
 from nanochat.config import Sampling
@@ -35,7 +35,7 @@ def make_app(engine: Engine, defaults: Sampling, stopping: Callable[[], bool]) -
             if await request.is_disconnected():
                 raise ClientDisconnect
             if stopping():
-                raise Refusal(503, "The server was stopped before the reply was finished.", code="server_stopped")
+                raise ApiError(503, "The server was stopped before the reply was finished.", code="server_stopped")
 
         return batcher.write(answer.replies, check)
 
@@ -53,7 +53,7 @@ def make_app(engine: Engine, defaults: Sampling, stopping: Callable[[], bool]) -
                     yield event(answer.chunk(index, piece))
         except ClientDisconnect:
             return
-        except Refusal as refusal:
+        except ApiError as refusal:
             yield f"data: {refusal.body}\n\n"
             return
         except Exception as error:
@@ -87,7 +87,7 @@ def make_app(engine: Engine, defaults: Sampling, stopping: Callable[[], bool]) -
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
         if name != engine.name:
-            raise Refusal(404, f"The only model here is {engine.name}.", "model", "model_not_found")
+            raise ApiError(404, f"The only model here is {engine.name}.", "model", "model_not_found")
         return card
 
     # lm-evaluation-harness asks these three routes, which are vLLM's, when it is given no tokenizer.
@@ -118,24 +118,24 @@ def make_app(engine: Engine, defaults: Sampling, stopping: Callable[[], bool]) -
 
 async def _refuse(request: Request, error: Exception) -> Response:
     match error:
-        case Refusal():
+        case ApiError():
             refusal = error
         case RequestValidationError():
             refusal = explain(error.errors()[0])
         case HTTPException(status_code=404 | 405):
             routes = "POST /v1/chat/completions, POST /v1/completions or GET /v1/models"
-            refusal = Refusal(error.status_code, f"There is no {request.method} {request.url.path}. Use {routes}.")
+            refusal = ApiError(error.status_code, f"There is no {request.method} {request.url.path}. Use {routes}.")
         case HTTPException():
-            refusal = Refusal(error.status_code, f"{error.detail}. Send JSON in UTF-8.")
+            refusal = ApiError(error.status_code, f"{error.detail}. Send JSON in UTF-8.")
         case UserError():
-            refusal = Refusal(400, str(error))
+            refusal = ApiError(400, str(error))
         case _:
             refusal = _failure(error)
     return refusal.response()
 
 
-def _failure(error: Exception) -> Refusal:
-    return Refusal(500, f"The server failed ({first_line(error)}). Its terminal shows where.")
+def _failure(error: Exception) -> ApiError:
+    return ApiError(500, f"The server failed ({first_line(error)}). Its terminal shows where.")
 
 
 class _ClosingStream(StreamingResponse):

@@ -28,19 +28,16 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     engine = load_engine(arguments.model, execution)
     if arguments.prompt is not None:
         try:
-            asked = [{"role": "user", "content": arguments.prompt}]
-            reply = (
-                engine.chat(asked, sampling) if engine.is_chat_model else engine.complete(arguments.prompt, sampling)
-            )
+            if engine.is_chat_model:
+                reply = engine.chat([{"role": "user", "content": arguments.prompt}], sampling)
+            else:
+                reply = engine.complete(arguments.prompt, sampling)
         except ValueError as error:
             raise UserError(f"--prompt: {error}.") from error
         return {"model": engine.name, "text": _show(reply, terminal), "finish_reason": reply.finish_reason}
 
     kind = "" if engine.is_chat_model else ", a base model"
-    terminal.say(
-        f"{engine.name}{kind}. /new starts again, Ctrl-C stops a reply, Ctrl-D leaves.",
-        "dim",
-    )
+    terminal.say(f"{engine.name}{kind}. /new starts again, Ctrl-C stops a reply, Ctrl-D leaves.", "dim")
     messages: list[Message] = []
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while True:

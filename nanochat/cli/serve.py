@@ -27,21 +27,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
     import uvicorn
 
-    from nanochat.chat.guard import MAX_BODY_BYTES, Guard, is_loopback
+    from nanochat.chat.middleware import MAX_BODY_BYTES, AccessControl, is_loopback
 
     host, key, sampling = arguments.host, os.environ.get("NANOCHAT_API_KEY"), read_fields(Sampling, vars(arguments))
     if not key and (arguments.allowed_host or not is_loopback(host)):
         raise UserError("Others could reach this server. Set NANOCHAT_API_KEY to a long secret first.")
     if arguments.queue < 1:
         raise UserError("--queue must be at least 1.")
+    family, address = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
     try:
-        listener = socket.create_server(
-            (host, arguments.port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        listener = socket.create_server((host, arguments.port), family=family)
     except (OSError, OverflowError) as error:
-        raise UserError(
-            f"Cannot listen on {host}, port {arguments.port}: {error}. Give another --host or --port."
-        ) from error
+        raise UserError(f"Cannot listen on {address}:{arguments.port}: {error}. Change --host or --port.") from error
     # asyncio does this only for its own sockets. Without it, each answer on a kept connection waits for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -50,15 +47,11 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
 
     with listener, contextlib.suppress(KeyboardInterrupt):
         engine = load_engine(arguments.model, read_fields(Execution, vars(arguments)))
-        terminal.say(
-            f"{engine.name} is at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", "bold"
-        )
-        terminal.say(
-            f"Limits: {engine.model.config.context:,} tokens, {MAX_BODY_BYTES:,} bytes, {arguments.queue} requests."
-        )
-        app = Guard(
-            make_app(engine, sampling, lambda: server.should_exit), key, arguments.allowed_host, arguments.queue
-        )
+        context = engine.model.config.context
+        terminal.say(f"{engine.name} is at http://{address}:{listener.getsockname()[1]}", "bold")
+        terminal.say(f"Limits: {context:,} tokens, {MAX_BODY_BYTES:,} bytes, {arguments.queue} requests.")
+        routes = make_app(engine, sampling, lambda: server.should_exit)
+        app = AccessControl(routes, key, arguments.allowed_host, arguments.queue)
         config = uvicorn.Config(app, log_level="warning", ws="none", lifespan="off", timeout_graceful_shutdown=2)
         server: uvicorn.Server = uvicorn.Server(config)
         server.run([listener])

@@ -24,7 +24,7 @@ from servers import KEY, serve_command, with_key
 
 import nanochat
 from helpers import free_port, server_process, wait_for
-from nanochat.chat import guard, schema
+from nanochat.chat import middleware, schema
 from nanochat.config import Sampling
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
@@ -357,7 +357,7 @@ def test_ctrl_c_tells_each_client_and_prints_no_traceback(cli, roomy_store):
 
 
 def test_a_client_that_stalls_loses_its_place(monkeypatch):
-    monkeypatch.setattr(guard, "STALLED_S", 0.01)
+    monkeypatch.setattr(middleware, "STALLED_S", 0.01)
     scope = {
         "type": "http",
         "method": "POST",
@@ -373,7 +373,7 @@ def test_a_client_that_stalls_loses_its_place(monkeypatch):
     async def never(*arguments):
         await asyncio.Event().wait()
 
-    guarded = guard.Guard(app, None, [], queue=1)
+    guarded = middleware.AccessControl(app, None, [], queue=1)
     for _ in range(2):
         asyncio.run(guarded(scope, never, never))
     assert seen == ["http.disconnect"] * 2

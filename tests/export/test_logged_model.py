@@ -128,6 +128,7 @@ def test_a_notebook_generates_chats_and_scores(cli, home):
     expected = -gpt.token_losses(gpt(tokens[:, :-1]), tokens[:, 1:]).sum().item()
     assert math.isclose(model.score("the rest of it"), expected, abs_tol=1e-4) and model.score("") == 0
     assert math.isclose(model.score("the") + model.score(" rest of it", prompt="the"), expected, abs_tol=1e-4)
+    assert math.isclose(nanochat.load("tiny", stored_code=True).score("the rest of it"), expected, abs_tol=1e-4)
     with pytest.raises(ValueError, match="context"):
         model.score("the " * 99)
     with pytest.raises(UserError, match="not a run"):

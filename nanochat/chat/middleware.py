@@ -25,7 +25,7 @@ _TOO_LARGE = f"The request is over the limit of {MAX_BODY_BYTES:,} bytes. Send l
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
-class Refusal(HTTPException):
+class ApiError(HTTPException):
     """An error in OpenAI's form, where `param` names the field at fault."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
@@ -49,14 +49,13 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return None
 
 
-class Guard:
+class AccessControl:
     def __init__(self, app: ASGIApp, key: str | None, hosts: Collection[str], queue: int) -> None:
         self._app, self._key, self._hosts, self._queue = app, key, {host.lower() for host in hosts}, queue
         self._admitted = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+        assert scope["type"] == "http"  # the server runs without WebSockets and lifespan events
         if refusal := self._refusal(scope["method"], scope["path"], Headers(scope=scope)):
             return await refusal.response()(scope, receive, send)
         queued = scope["method"] == "POST"
@@ -74,7 +73,7 @@ class Guard:
             body_deadline = body_deadline if message.get("more_body") else None
             body_bytes += len(message.get("body", b""))
             if body_bytes > MAX_BODY_BYTES:  # a chunked body states no length
-                raise Refusal(413, _TOO_LARGE)
+                raise ApiError(413, _TOO_LARGE)
             return message
 
         async def send_in_time(message: Message) -> None:
@@ -87,27 +86,25 @@ class Guard:
         finally:
             self._admitted -= queued
 
-    def _refusal(self, method: str, path: str, headers: Headers) -> Refusal | None:
+    def _refusal(self, method: str, path: str, headers: Headers) -> ApiError | None:
         authority = headers.get("host", "")
         try:
-            host, origin = (
-                urlsplit(f"//{authority}").hostname or "",
-                urlsplit(headers.get("origin", f"//{authority}")).netloc,
-            )
+            host = urlsplit(f"//{authority}").hostname or ""
+            origin = urlsplit(headers.get("origin", f"//{authority}")).netloc
         except ValueError:
             host, origin = "", ""
         # A name that we do not know may be a stranger's, pointed at this machine. A bare address cannot be.
         if not (is_loopback(host) or host in self._hosts or (self._key and _address(host))):
-            return Refusal(403, "This Host is not served. Start the server with --allowed-host NAME to add it.")
+            return ApiError(403, "This Host is not served. Start the server with --allowed-host NAME to add it.")
         if origin != authority:
-            return Refusal(403, "Requests from another site's pages are refused.")
+            return ApiError(403, "Requests from another site's pages are refused.")
         given = headers.get("authorization", "").removeprefix("Bearer ")
         if self._key and path not in PAGE_FILES and not hmac.compare_digest(given.encode(), self._key.encode()):
-            return Refusal(401, "The API key is missing or wrong. Send it as Authorization: Bearer KEY.")
+            return ApiError(401, "The API key is missing or wrong. Send it as Authorization: Bearer KEY.")
         if method != "POST":
             return None
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return Refusal(413, _TOO_LARGE)
+            return ApiError(413, _TOO_LARGE)
         if self._admitted >= self._queue:
-            return Refusal(429, f"The queue is full, at {self._queue} requests. Try again shortly.")
+            return ApiError(429, f"The queue is full, at {self._queue} requests. Try again shortly.")
         return None
