@@ -1,12 +1,15 @@
 """What `eval` does: load and check all that it needs, then measure into the run's journal."""
 
-import logging
+import json
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
+from nanochat.checkpoint import trained_template
 from nanochat.config import Execution, Experiment, Scoring, comma_list, read_fields
-from nanochat.data.cache import Cache
+from nanochat.data.cache import Cache, Progress
 from nanochat.data.holdout import BY_POSITION, PUBLISHED, Trained, split_rule
 from nanochat.data.prepare import keep_trained, one_process_at_a_time, prepare_validation
 from nanochat.data.readers import Reading
@@ -14,98 +17,93 @@ from nanochat.data.readers.columns import TextColumn
 from nanochat.data.rows import Rows
 from nanochat.data.sources import find_source, find_validation
 from nanochat.device.context import RankContext
-from nanochat.device.runtime import choose_runtime, configure_torch
+from nanochat.device.runtime import Runtime, choose_runtime, configure_torch
 from nanochat.errors import RunFailed, UserError, is_out_of_memory
 from nanochat.evals.bpb import bits_per_byte, row_scores
 from nanochat.evals.chat_tasks import CHAT_TASKS, evaluate_chat, load_questions
 from nanochat.evals.core.bundle import load_tasks
 from nanochat.evals.core.evaluate import evaluate_core
+from nanochat.evals.hugging_face import weights_sha256
 from nanochat.evals.samples import sample
-from nanochat.loading import LoadedModel, load_model
+from nanochat.loading import LoadedModel, load_model, stand_in_run
 from nanochat.model.gpt import GPT
+from nanochat.model.kernels.choice import place_for_inference
 from nanochat.plan import Plan
 from nanochat.results.report import refresh_report
 from nanochat.store.attempt import Attempt, attempt_info
 from nanochat.store.locations import bucket_opener
-from nanochat.store.run import EVALUATIONS, MODELS
+from nanochat.store.records import CheckpointMeta, RunRecord
+from nanochat.store.run import EVALUATIONS, MODELS, Run
+from nanochat.text.template_probe import template_probe
 from nanochat.text.tokenizer import Tokenizer
-from nanochat.tracking.terminal import Terminal
 from nanochat.tracking.tracker import Tracker
 from nanochat.train.command import Command
 
 CPU_BATCH_TOKENS = 4096
 
-log = logging.getLogger(__name__)
 
-
-def evaluate(request: Scoring, command: Command) -> dict[str, Any]:
-    execution, terminal, stop = command.execution, command.terminal, command.stop
-    tracker = Tracker(execution.tracking, terminal)
+def evaluate(request: Scoring, command: Command, allow_trained_text: bool = False) -> dict[str, Any]:
+    execution, terminal, stop, progress = command.execution, command.terminal, command.stop, command.terminal.progress
+    tracker, limit = Tracker(execution.tracking, terminal), request.max_per_task
     try:
         with stop.interruptible(), terminal.showing_progress():
-            runtime = choose_runtime(execution, flops=0)
-            configure_torch(runtime)
-            loaded = load_model(str(request.model), execution, runtime)
+            configure_torch(runtime := choose_runtime(execution, flops=0))
+            name = str(request.model)
+            loaded = (
+                _load_export(name, execution, runtime) if _is_export(name) else load_model(name, execution, runtime)
+            )
             measures, names, tasks, questions = _measures(request, loaded), comma_list(request.tasks), [], {}
             if "chat" in measures:
-                labels = [name for name in names if name in CHAT_TASKS] or CHAT_TASKS
-                questions = {label: load_questions(label, request.chat_sets, request.max_per_task) for label in labels}
+                labels = [each for each in names if each in CHAT_TASKS] or CHAT_TASKS
+                questions = {label: load_questions(label, request.chat_sets, limit) for label in labels}
             if "core" in measures:
-                tasks = load_tasks(
-                    execution.eval_bundle,
-                    [name for name in names if name not in CHAT_TASKS],
-                    request.max_per_task,
-                    terminal.progress,
-                )
-            rows = _validation_rows(request, loaded, execution, terminal) if "bpb" in measures else None
+                others = [each for each in names if each not in CHAT_TASKS]
+                tasks = load_tasks(execution.eval_bundle, others, limit, progress)
+            if "bpb" in measures:
+                rows, is_held_out = _validation_rows(request, loaded, execution, progress)
+                if not (is_held_out or allow_trained_text):
+                    raise UserError(
+                        f"The training text of {name} or of an ancestor has changed or gone, so it cannot be left out "
+                        "of val_bpb. Put it back, or add --allow-trained-text to print a figure that is not recorded."
+                    )
 
-        model, tokenizer, step = loaded.model, loaded.tokenizer, loaded.meta.get("step", 0)
-        result = {
-            "model": request.model,
-            "run": loaded.run.name,
-            "step": step,
-            "weights_sha256": loaded.weights_sha256,
-            "code_matches": loaded.code_matches,
-        }
-        terminal.say(
-            f"model      {loaded.run.name}"
-            + (f", step {step} of {loaded.meta['plan']['num_iterations']}" if loaded.meta else ""),
-            "bold",
-        )
+        model, tokenizer, weights, meta = loaded.model, loaded.tokenizer, loaded.weights_sha256, loaded.meta
+        step, run = meta.get("step", 0), loaded.run
+        result: dict[str, Any] = {"model": name, "run": run.name, "step": step, "weights_sha256": weights}
+        result["code_matches"] = loaded.code_matches
+        at_step = f", step {step} of {meta['plan']['num_iterations']}" if "plan" in meta else ""
+        terminal.say(f"model      {run.name}{at_step}", "bold")
         terminal.say("device     {hardware}, {dtype}".format(**runtime.describe()))
-        attempt = Attempt(
-            loaded.run, stop, attempt_info(command.started, execution, request=asdict(request)), EVALUATIONS
-        )
-        command.watchdog.watch(context := RankContext(stop, loaded.run.store, attempt))
+        attempt = Attempt(run, stop, attempt_info(command.started, execution, request=asdict(request)), EVALUATIONS)
+        command.watchdog.watch(context := RankContext(stop, run.store, attempt))
         attempt.journal.listeners.append(terminal.on_event)
-        tracker.follow(loaded.run.history, loaded.run, adopt_launcher_row=loaded.run.area == MODELS)
+        tracker.follow(run.history, run, adopt_launcher_row=run.area == MODELS)
 
         def record(kind: str, **values: Any) -> None:
             attempt.journal.append(kind, step=step, **values)
             result.update({key: value for key, value in values.items() if key != "key"})
 
         with attempt.running(), terminal.showing_progress(), stop.interruptible():
-            if rows:
-                batch = min(execution.device_batch_size if execution.device_batch_size > 0 else 8, len(rows.tokens))
-                if runtime.device.type == "cpu":
-                    batch = min(batch, max(CPU_BATCH_TOKENS // rows.tokens[:, 1:].shape[1], 1))
-                val_bpb = bits_per_byte(row_scores(model, tokenizer, rows.tokens, batch, terminal.progress))
-                split = split_rule(loaded.meta.get("experiment", {}), loaded.meta.get("data", {}))
-                record(
-                    "eval", val_bpb=val_bpb, tokens=rows.tokens[:, 1:].size, val_rows_sha256=rows.sha256, split=split
+            if "bpb" in measures:
+                bpb = bits_per_byte(
+                    row_scores(model, tokenizer, rows.tokens, _batch(rows, execution, runtime), progress)
                 )
+                if is_held_out:
+                    split = split_rule(meta.get("experiment", {}), meta.get("data", {}))
+                    record(
+                        "eval", val_bpb=bpb, tokens=rows.tokens[:, 1:].size, val_rows_sha256=rows.sha256, split=split
+                    )
+                else:
+                    result["unchecked_bpb"] = bpb
+                    terminal.say(f"{bpb:.4f} bits per byte, on text that the model may have trained on", "yellow")
             if "sample" in measures:
                 record("samples", samples=sample(model, tokenizer))
-            if tasks:
-                weights, limit = loaded.weights_sha256, request.max_per_task
-                record("core", **evaluate_core(model, tokenizer, weights, tasks, limit, context, terminal.progress))
-            if questions:
+            if "core" in measures:
+                record("core", **evaluate_core(model, tokenizer, weights, tasks, limit, context, progress))
+            if "chat" in measures:
                 assert isinstance(model, GPT) and isinstance(tokenizer, Tokenizer)
-                record(
-                    "chat",
-                    **evaluate_chat(model, tokenizer, loaded.weights_sha256, questions, attempt, terminal.progress),
-                )
-        refresh_report(loaded.run, attempt.history())
+                record("chat", **evaluate_chat(model, tokenizer, weights, questions, attempt, progress))
+        refresh_report(run, attempt.history())
         return result
     except Exception as error:
         if is_out_of_memory(error):
@@ -115,67 +113,114 @@ def evaluate(request: Scoring, command: Command) -> dict[str, Any]:
         tracker.close()
 
 
+def _is_export(name: str) -> bool:
+    with suppress(OSError, ValueError):
+        return name.startswith("hf:") and "exported_from" in json.loads(Path(name[3:], "config.json").read_bytes())
+    return False
+
+
+def _load_export(name: str, execution: Execution, runtime: Runtime) -> LoadedModel:
+    """Its weights go into our own code, as in `import`. They may have been trained since, so they belong to no run."""
+    from nanochat.export.returning import read_returned
+
+    try:
+        export = read_returned(Path(name[3:]), trust_code=False)
+        if trained_template(export.meta) not in (None, template_probe(export.tokenizer)):
+            raise UserError("Its chat template is not yours.")
+    except UserError as error:
+        raise UserError(f"Make a run of {name} with `nanochat import FOLDER --run-name NAME`. {error}") from error
+    weights, meta = weights_sha256(export.model), CheckpointMeta(chat=export.meta.get("chat", False))
+    run = stand_in_run(name, name, weights, meta, execution.store)
+    return LoadedModel(place_for_inference(export.model, runtime), export.tokenizer, weights, meta, run)
+
+
 def _measures(request: Scoring, loaded: LoadedModel) -> list[str]:
     asked, names = comma_list(request.what), comma_list(request.tasks)
     needed = sorted({"chat" if name in CHAT_TASKS else "core" for name in names})
-    usual = ["chat"] if loaded.meta.get("chat") else ["bpb", "core", "sample"] if loaded.meta else ["core"]
+    usual = ["chat"] if loaded.meta.get("chat") else ["bpb", "core", "sample"] if "plan" in loaded.meta else ["core"]
     measures = asked or needed or usual
     if set(needed) - set(measures):
         raise UserError(f"--tasks needs --what {','.join(needed)}. The chat tasks are {', '.join(CHAT_TASKS)}.")
-    if "chat" in measures and not loaded.meta:
+    if "chat" in measures and not isinstance(loaded.model, GPT):
         raise UserError("The chat tasks need nanochat's own chat format. Leave chat out of --what for this model.")
     if "bpb" in measures and not (request.data or request.val_data) and loaded.meta.get("chat"):
         raise UserError("A fine-tuned model has no validation text of its own. Name some with --val-data.")
     return measures
 
 
-def _validation_rows(request: Scoring, loaded: LoadedModel, execution: Execution, terminal: Terminal) -> Rows:
-    trained: Experiment = read_fields(Experiment, loaded.meta.get("experiment", {}))
-    model, store = loaded.model, loaded.run.store
-    context = model.config.context if isinstance(model, GPT) else min(model.max_positions, trained.max_seq_len)
-    if not (count := (request.eval_tokens or trained.eval_tokens) // context):
+def _batch(rows: Rows, execution: Execution, runtime: Runtime) -> int:
+    count, context = rows.tokens[:, 1:].shape
+    batch = min(execution.device_batch_size if execution.device_batch_size > 0 else 8, count)
+    return int(min(batch, max(CPU_BATCH_TOKENS // context, 1)) if runtime.device.type == "cpu" else batch)
+
+
+def _validation_rows(
+    request: Scoring, loaded: LoadedModel, execution: Execution, progress: Progress
+) -> tuple[Rows, bool]:
+    """Less what the model and its ancestors have trained on, and with whether all of that could be left out."""
+    model, meta, named = loaded.model, loaded.meta, request.data or request.val_data
+    text: Experiment = read_fields(Experiment, meta.get("experiment", {}))
+    data, rule = meta.get("data", {}), split_rule(meta.get("experiment", {}), meta.get("data", {}))
+    context = model.config.context if isinstance(model, GPT) else min(model.max_positions, text.max_seq_len)
+    if not (count := (request.eval_tokens or text.eval_tokens) // context):
         raise UserError(f"--eval-tokens is less than one row; use at least {context}.")
     loaded.tokenizer.token_bytes()  # refuses a tokenizer that cannot count bytes, before any download
 
-    named = request.data or request.val_data
-    text = replace(trained, text_column=request.text_column or (None if request.val_data else trained.text_column))
-    text = replace(text, encoding=request.encoding or (None if request.val_data else trained.encoding))
     if named:
-        text = replace(text, data=request.data or trained.data, val_data=request.val_data)
-    parent = loaded.meta["record"].get("parent") if "record" in loaded.meta else None
+        text = replace(text, data=request.data or text.data, val_data=request.val_data)
+    if request.val_data:
+        text = replace(text, text_column=None, encoding=None)
+    text = replace(
+        text, text_column=request.text_column or text.text_column, encoding=request.encoding or text.encoding
+    )
+    parent = meta["record"].get("parent") if "record" in meta else None
     seen = parent.get("trained", []) if parent else []
-    rule = split_rule(loaded.meta.get("experiment", {}), loaded.meta.get("data", {}))
-    if named and "record" in loaded.meta and "rows_sha256" in loaded.meta["data"] and not loaded.meta.get("chat"):
-        seen = [*seen, _own_text(loaded, trained, rule, execution, terminal)]
+    if named and "record" in meta and "rows_sha256" in data and not meta.get("chat"):
+        seen = [*seen, f"{meta['record'].get('source', '')}-{rule}"]
     if text.val_data:
-        split = find_validation(
-            text.val_data, Reading(TextColumn(text.text_column), text.encoding), bucket_opener(execution)
-        )[1]
+        reading = Reading(TextColumn(text.text_column), text.encoding)
+        split = find_validation(text.val_data, reading, bucket_opener(execution))[1]
     else:
-        tokens = Plan(**loaded.meta["plan"]).tokens if loaded.meta else 0
-        source = find_source(text, tokens, bucket_opener(execution))
+        source = find_source(text, Plan(**meta["plan"]).tokens if "plan" in meta else 0, bucket_opener(execution))
         source = source.by_position() if rule == BY_POSITION else source
         split, seen = source.validation, source.must_avoid(seen)
-    cache = Cache(store, recorded={} if named or request.eval_tokens else loaded.meta.get("data", {}))
-    rows = prepare_validation(split, loaded.tokenizer, context, count, terminal.progress, cache, seen)
-    trained_on = loaded.meta.get("data", {}).get("val_rows_sha256")
-    if not (named or request.eval_tokens) and trained_on not in (None, rows.sha256):
-        flag = "--val-data" if text.val_data else "--data"
+    unknown = _hash_training_texts(seen, loaded, execution, progress) if named else set()
+
+    as_in_training = not (named or request.eval_tokens)
+    cache = Cache(loaded.run.store, recorded=data if as_in_training else {})
+    rows = prepare_validation(split, loaded.tokenizer, context, count, progress, cache, seen)
+    if as_in_training and data.get("val_rows_sha256") not in (None, rows.sha256):
         raise UserError(
             f"The validation text in {text.val_data or text.data} has changed since training, so val_bpb would not "
-            f"compare. Restore it, or name it with {flag} to score it anyway."
+            f"compare. Restore it, or name it with {'--val-data' if text.val_data else '--data'} to score it anyway."
         )
-    return rows
+    return rows, not unknown or rows.sha256 == data.get("val_rows_sha256")
 
 
-def _own_text(loaded: LoadedModel, trained: Experiment, rule: str, execution: Execution, terminal: Terminal) -> str:
-    """The name of its training text's keys. Those of shards are taken only now, if the shards are still in place."""
-    name, keys = f"{loaded.meta['record'].get('source', '')}-{rule}", Trained(loaded.run.store)
-    if rule != PUBLISHED and not keys.has(name):
-        with suppress(UserError), one_process_at_a_time():
-            source = find_source(trained, Plan(**loaded.meta["plan"]).tokens, bucket_opener(execution))
-            if (source := source.by_position() if rule == BY_POSITION else source).trained == name:
-                keep_trained(source, keys, terminal.progress)
-        if not keys.has(name):
-            log.warning("%s has changed or gone, so val_bpb may include text that was trained on.", trained.data)
-    return name
+def _hash_training_texts(names: list[str], loaded: LoadedModel, execution: Execution, progress: Progress) -> set[str]:
+    """Shards are hashed only when first needed. Returns the names of those that are no longer in place."""
+    keys = Trained(loaded.run.store)
+    # The published sets keep upstream's split, and an import never knew its text.
+    missing = {
+        name for name in names if not (name.endswith(PUBLISHED) or name.startswith("imported") or keys.has(name))
+    }
+    for record in _lineage(loaded) if missing else ():
+        if any(name.startswith(f"{record.get('source')}-") for name in missing):
+            with suppress(UserError), one_process_at_a_time():
+                experiment: Experiment = read_fields(Experiment, record["experiment"])
+                source = find_source(experiment, Plan(**record["plan"]).tokens, bucket_opener(execution))
+                source = source if source.trained in missing else source.by_position()
+                if source.trained in missing:
+                    keep_trained(source, keys, progress)
+                    missing.remove(source.trained)
+    return missing
+
+
+def _lineage(loaded: LoadedModel) -> Iterator[RunRecord]:
+    """The model's run and its ancestors, as far as the store still has them."""
+    yield (record := loaded.meta["record"])
+    while parent := record.get("parent"):
+        history = Run(loaded.run.store, parent["name"]).read()
+        if not history or history.record["id"] != parent["id"]:
+            return
+        yield (record := history.record)

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Mapping
 
-from nanochat.cli.flags import EVAL_EXECUTION, add_fields
+from nanochat.cli.flags import EVAL_EXECUTION, add_fields, add_switch
 from nanochat.config import Execution, Scoring, read_fields
 from nanochat.tracking.terminal import Terminal
 from nanochat.train.command import stoppable
@@ -11,6 +11,9 @@ from nanochat.train.command import stoppable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_fields(parser, Scoring)
+    add_switch(
+        parser, "--allow-trained-text", "if the training text has gone, print bits per byte but do not record it"
+    )
     add_fields(parser, Execution, only=EVAL_EXECUTION)
 
 
@@ -20,4 +23,4 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
         with command.stop.interruptible():
             from nanochat.evaluate import evaluate
 
-        return evaluate(request, command)
+        return evaluate(request, command, arguments.allow_trained_text)

@@ -38,21 +38,18 @@ class Question:
 
 
 def load_questions(label: str, mirror: str | None, limit: int) -> list[Question]:
-    table = list(set_records(set_files(CHAT_TASKS[label], "test", mirror)))
-    order = list(range(len(table)))
-    random.Random(1337).shuffle(order)  # MMLU comes sorted by subject
-    return [_question(label, table[index]) for index in (order if limit < 0 else order[:limit])]
+    rows = list(set_records(set_files(CHAT_TASKS[label], "test", mirror)))
+    random.Random(1337).shuffle(rows)  # MMLU comes sorted by subject
+    return [_question(label, row) for row in (rows if limit < 0 else rows[:limit])]
 
 
 def _question(label: str, row: Record) -> Question:
     if label == "GSM8K":
         return Question(row["question"], final_number(row["answer"]) or "")
-    # ARC's labels are sometimes 1 to 4, so only their order counts.
-    choices, gold = (
-        (row["choices"], row["answer"])
-        if label == "MMLU"
-        else (row["choices"]["text"], row["choices"]["label"].index(row["answerKey"]))
-    )
+    if label == "MMLU":
+        choices, gold = row["choices"], row["answer"]
+    else:  # ARC's labels are sometimes 1 to 4, so only their order counts
+        choices, gold = row["choices"]["text"], row["choices"]["label"].index(row["answerKey"])
     return Question(multiple_choice(row["question"], choices), string.ascii_uppercase[gold], len(choices))
 
 
@@ -67,11 +64,9 @@ def answers(model: GPT, tokenizer: Tokenizer, questions: Sequence[Question]) -> 
     if not questions[0].choices:
         replies = complete(model, prompts, Sampling(temperature=0, max_tokens=ANSWER_TOKENS), tokenizer)
         return [final_number(tokenizer.decode(reply)) for reply in replies]
+    letters = [tokenizer.encode(letter) for letter in string.ascii_uppercase]
     examples = [
-        [
-            Candidate([*prompt, *tokenizer.encode(letter)], len(prompt))
-            for letter in string.ascii_uppercase[: question.choices]
-        ]
+        [Candidate(prompt + letter, len(prompt)) for letter in letters[: question.choices]]
         for prompt, question in zip(prompts, questions, strict=True)
     ]
     return [string.ascii_uppercase[scores.index(min(scores))] for scores in score(model, examples)]
@@ -93,10 +88,8 @@ def evaluate_chat(
             right, at_once = 0, QUESTIONS_AT_ONCE["choices" if questions[0].choices else "written"]
             for start in range(0, len(questions), at_once):
                 batch = questions[start : start + at_once]
-                right += sum(
-                    given == question.answer
-                    for given, question in zip(answers(model, tokenizer, batch), batch, strict=True)
-                )
+                given = answers(model, tokenizer, batch)
+                right += sum(each == question.answer for each, question in zip(given, batch, strict=True))
                 progress(label, start + len(batch), len(questions))
             known[key] = right / len(questions)
             attempt.journal.append("chat_task", key=key, label=label, accuracy=known[key])

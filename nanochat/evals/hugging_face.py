@@ -45,10 +45,14 @@ class HuggingFaceModel:
         return [continued(prompt) for prompt in prompts]
 
     def weights_sha256(self) -> str:
-        digest = hashlib.sha256()
-        for tensor in self._model.state_dict().values():
-            digest.update(tensor.flatten().view(torch.uint8).cpu().numpy().data)
-        return digest.hexdigest()
+        return weights_sha256(self._model)
+
+
+def weights_sha256(model: torch.nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(tensor.flatten().view(torch.uint8).cpu().numpy().data)
+    return digest.hexdigest()
 
 
 class HuggingFaceTokenizer:
@@ -74,9 +78,7 @@ class HuggingFaceTokenizer:
 
     def token_bytes(self) -> np.ndarray:
         if (json.loads(self._backend.to_str())["decoder"] or {}).get("type") != "ByteLevel":
-            raise UserError(
-                "val_bpb needs a byte-level tokenizer, and this model has another. Leave bpb out of --what."
-            )
+            raise UserError("val_bpb needs a byte-level tokenizer, which this model lacks. Leave bpb out of --what.")
         sizes = np.zeros(self.vocab_size, dtype=np.int64)
         for token, index in self._backend.get_vocab().items():
             sizes[index] = len(token)  # such a vocabulary spells each byte as one character
@@ -89,10 +91,7 @@ def _refuse_own_code(name: str, config: dict[str, Any]) -> None:
     from transformers import CONFIG_MAPPING
 
     if config.get("model_type") == "nanochat_on_spot":
-        raise UserError(
-            f"hf:{name} is a nanochat export, and `eval` runs no code from a model's folder. Make a run of the folder "
-            "with `nanochat import FOLDER --run-name NAME`, and give --model NAME."
-        )
+        raise UserError(f"hf:{name} is a nanochat export. Give hf:FOLDER, for a local one that this version wrote.")
     if "auto_map" in config and config.get("model_type") not in CONFIG_MAPPING:
         raise UserError(f"hf:{name} needs code of its own, which `eval` does not run. Use another model.")
 
@@ -118,7 +117,5 @@ def load_hugging_face(
     model = HuggingFaceModel(loaded.to(device).eval())
     probe = torch.arange(4, device=device)[None]
     if bos is None or not torch.allclose(model.logits(model(probe)), loaded(probe).logits.float(), atol=0.1, rtol=0.02):
-        raise UserError(
-            f"hf:{name} has no BOS token, or does more than a linear head to make logits. Use another model."
-        )
+        raise UserError(f"hf:{name} has no BOS token, or its logits are more than a linear head. Use another model.")
     return model, HuggingFaceTokenizer(tokenizer.backend_tokenizer, bos)

@@ -163,6 +163,7 @@ def test_memory_levels_off_over_a_thousand_examples(tokenizer):
             gc.collect()
             held[done // 250] = sum(each.nbytes for each in gc.get_objects() if type(each) is torch.Tensor)
 
+    gc.freeze()  # so that only what is made from here on is looked at
     accuracy(lively_model(), tokenizer, task, progress=count_tensors)
     assert len(held) == 5 and max(held.values()) == held[0]
 

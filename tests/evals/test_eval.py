@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from chats import conversations
 from helpers import (
+    TINY,
     QuietHandler,
     documents,
     flags,
@@ -20,6 +22,7 @@ from helpers import (
     write_corpus,
     write_shard,
 )
+from nanochat.cli.main import main
 from nanochat.evals.core import bundle as bundle_module
 from nanochat.evals.core import evaluate
 from nanochat.text.tokenizer import Tokenizer
@@ -29,6 +32,21 @@ from tasks import jsonl, rows_of, write_bundle
 @pytest.fixture
 def bundle(tmp_path):
     return write_bundle(tmp_path / "bundle/eval_bundle")
+
+
+@pytest.fixture(scope="module")
+def trained_once(corpus, tmp_path_factory):
+    home = tmp_path_factory.mktemp("trained")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NANOCHAT_HOME", str(home))
+        assert main(["train", *flags(TINY | {"data": corpus})]) == 0
+    return home
+
+
+@pytest.fixture
+def tiny(trained_once, home):
+    """The store has that run."""
+    shutil.copytree(trained_once, home)
 
 
 @pytest.fixture
@@ -89,8 +107,7 @@ def test_every_way_of_naming_a_model(cli, run_eval, s3, tracking, tmp_path, home
     assert run_eval(model=row_id, what="bpb").json["val_bpb"] == trained["val_bpb"]  # from the artifact
 
 
-def test_an_interrupted_evaluation_resumes_at_its_task(cli, run_eval, scored):
-    cli.train()
+def test_an_interrupted_evaluation_resumes_at_its_task(cli, run_eval, scored, tiny):
     scored.stop_at.add("schema")
     assert run_eval(what="core").code == 75 and cli.show()["status"] == "finished"
     assert len(run_eval(what="core").json["tasks"]) == 3
@@ -114,8 +131,8 @@ def test_a_store_that_is_away_at_a_core_step_does_not_stop_training(cli, bundle,
     assert "goes on without core" in result.err and result.json["core_result"]["step"] == 6
 
 
-def test_a_copied_checkpoints_row_takes_val_bpb_only_on_its_own_rows(cli, run_eval, home, tracking):
-    trained = cli.train().json
+def test_a_copied_checkpoints_row_takes_val_bpb_only_on_its_own_rows(cli, run_eval, home, tracking, tiny):
+    trained = cli.show()
     shutil.copytree(home / trained["checkpoint"], "copy")
     for eval_tokens in (32, None):
         assert run_eval(model="./copy", what="bpb", eval_tokens=eval_tokens, tracking=1).code == 0
@@ -142,7 +159,7 @@ def test_eval_core_through_mlflow_run_logs_to_the_trained_runs_row(cli, run_eval
     assert sorted(map(len, tables)) == [1, 1, 3]
 
 
-def test_a_bundle_as_folder_zip_or_url_downloaded_once(cli, run_eval, bundle, tmp_path):
+def test_a_bundle_as_folder_zip_or_url_downloaded_once(run_eval, bundle, tmp_path, tiny):
     archive = Path(shutil.make_archive(tmp_path / "bundle", "zip", bundle.parent))
     with zipfile.ZipFile(archive, "a") as file:
         file.writestr("../../escaped", "never written")
@@ -152,13 +169,15 @@ def test_a_bundle_as_folder_zip_or_url_downloaded_once(cli, run_eval, bundle, tm
         def do_GET(self):
             self.reply(200, bodies.pop(0))
 
-    cli.train()
     expected = run_eval(what="core").json
     with serving(Host) as url:
         assert run_eval(what="core", eval_bundle=url).refused("not a whole zip")
         for location in (bundle.parent, archive, url, url):
             assert run_eval(what="core", eval_bundle=location).json == expected
-    assert not list(tmp_path.parent.rglob("escaped"))
+    assert not list(tmp_path.rglob("escaped")) and not (tmp_path.parent / "escaped").exists()
+    with zipfile.ZipFile("partial.zip", "w") as file:
+        file.write(bundle / "core.yaml", "core.yaml")
+    assert run_eval(what="core", eval_bundle="partial.zip").refused("multiple_choice.jsonl is missing")
 
 
 def test_a_missing_bundle_is_known_before_training(cli, home, monkeypatch):
@@ -171,8 +190,7 @@ def test_a_missing_bundle_is_known_before_training(cli, home, monkeypatch):
     assert result.json["core"] is None and "without CORE" in result.err.splitlines()[0]
 
 
-def test_a_users_own_task_needs_no_bundle(cli, run_eval, tmp_path):
-    cli.train()
+def test_a_users_own_task_needs_no_bundle(run_eval, tmp_path, tiny):
     (tmp_path / "mine.jsonl").write_bytes(jsonl(rows_of("multiple_choice", 6)))
     task = run_eval(tasks="mine.jsonl", eval_bundle="nowhere").json["tasks"]["mine"]
     assert (task["examples"], task["baseline"]) == (6, pytest.approx(1 / 3))
@@ -194,11 +212,10 @@ def test_a_malformed_row_is_reported_with_file_and_line(cli, bundle, line, cause
     assert cli.train(core_metric_every=3, eval_bundle=bundle).refused("multiple_choice.jsonl, line 5", cause)
 
 
-def test_mistakes(cli, run_eval, bundle):
-    assert run_eval(model=None).refused("--model") and run_eval().refused("nanochat runs")
+def test_mistakes(run_eval, bundle, tiny):
+    assert run_eval(model=None).refused("--model") and run_eval(model="other").refused("nanochat runs")
     assert run_eval(what="core,speed").refused("bpb,core,sample")
     assert run_eval(model=bundle).refused("not a whole checkpoint")
-    cli.train()
     assert run_eval(tasks="copa").refused("no task 'copa'", "schema")
     (bundle / "core.yaml").write_text((bundle / "core.yaml").read_text().replace("schema.jsonl", "../../secret"))
     assert run_eval().refused("outside the bundle")
@@ -211,10 +228,32 @@ def test_a_swapped_tokenizer_and_changed_validation_text_are_refused(cli, run_ev
     with sigterm_after(2):
         cli.train(data="text")
     write_shard(folder / "shard_09999.parquet", documents(200, 8))
-    assert run_eval(what="bpb").refused("has changed") and run_eval(what="bpb", data=folder).json["step"] == 2
+    assert run_eval(what="bpb").refused("has changed")
+    assert run_eval(what="bpb", data=folder, allow_trained_text=1).json["step"] == 2
     other = Tokenizer.train([text.upper() for text in documents(500, 3)], 320)
     (home / cli.show()["checkpoint"] / "tokenizer.json").write_bytes(other.to_json())
     assert run_eval().refused("tokenizer.json")
+
+
+def test_other_text_gives_no_val_bpb_once_the_training_shards_have_gone(cli, run_eval, tmp_path):
+    folder = write_corpus(tmp_path / "text", 400)
+    trained = cli.train(data=folder, num_iterations=1).json
+    Path("seen.jsonl").write_bytes(jsonl({"text": text} for text in documents(200, 0)))
+    moved = folder.rename("moved")
+    assert run_eval(what="bpb", val_data="seen.jsonl").refused("changed or gone", "--allow-trained-text")
+    unchecked = run_eval(what="bpb", val_data="seen.jsonl", allow_trained_text=1).json
+    assert unchecked["unchecked_bpb"] > 0 and "val_bpb" not in unchecked
+    assert not any(event["type"] == "eval" for each in cli.history().evaluations for event in each.events)
+    assert run_eval(what="bpb", data=moved).json["val_bpb"] == trained["val_bpb"]
+
+
+def test_a_fine_tuned_model_is_not_scored_on_the_shards_that_its_base_trained_on(cli, run_eval):
+    cli.train(max_seq_len=64, num_iterations=1)
+    Path("chats.jsonl").write_bytes(jsonl({"messages": each} for each in conversations(30)))
+    tune = {"model": "tiny", "data": "chats.jsonl", "num_iterations": 1, "tracking": 0, "report": 0}
+    assert cli("sft", "--run-name", "chat", *flags(tune)).code == 0
+    Path("seen.jsonl").write_bytes(jsonl({"text": text} for text in documents(200, 0)))
+    assert run_eval(model="chat", what="bpb", val_data="seen.jsonl").refused("trained on all")
 
 
 def test_a_hugging_face_model_gets_every_measure_and_a_row_of_its_own(cli, run_eval, corpus, tracking, tmp_path):

@@ -48,7 +48,6 @@ def tuned(cli):
 
 def test_a_trained_export_becomes_a_run_that_is_scored_and_compared_like_its_parent(cli, tuned, corpus):
     assert str(corpus) not in Path("out/config.json").read_text()
-    assert cli("eval", "--model", "hf:tuned", "--tracking", 0).refused("nanochat import")
     back = cli("import", "tuned", "--run-name", "back", "--json").json
     assert back["parent"]["name"] == "tiny" and back["parent"]["cost_usd"] > 0 and back["cost_usd"] is None
     torch.testing.assert_close(logits_of("back"), tuned)
@@ -57,6 +56,11 @@ def test_a_trained_export_becomes_a_run_that_is_scored_and_compared_like_its_par
     parent, child = cli("compare", "--json").json["groups"]
     assert child["comparable"] and child["difference"] == scored["val_bpb"] - parent["val_bpb"]["mean"] != 0
     assert cli("chat", "--model", "back", "--prompt", "a").code == 0
+
+    in_place = ("eval", "--model", "hf:tuned", "--what", "bpb", "--data", corpus, "--eval-tokens", 256, "--tracking", 0)
+    assert cli(*in_place, "--json").json["val_bpb"] == scored["val_bpb"]
+    Path("tuned/model_loss.py").write_text("raise SystemExit")
+    assert cli(*in_place).refused("nanochat import", "model_loss.py has changed")
 
 
 @pytest.mark.slow

@@ -2,11 +2,11 @@
 
 import csv
 import io
-import posixpath
 import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 from nanochat.config import home, user_path
 from nanochat.data.cache import Progress, no_progress
@@ -19,6 +19,8 @@ PUBLIC_BUNDLE = "https://karpathy-public.s3.us-west-2.amazonaws.com/eval_bundle.
 MAX_BYTES = 2**29  # of a download, and of any one file
 INDEX, BASELINES = "core.yaml", "eval_meta_data.csv"
 
+AnyPath = Path | zipfile.Path
+
 
 class BundleUnavailable(UserError):
     """It could not be downloaded."""
@@ -28,98 +30,71 @@ def load_tasks(location: str | None, names: Sequence[str], limit: int, progress:
     """`names` are labels of the bundle's tasks, or paths of JSONL files; none means all of the bundle."""
     files = [name for name in names if name.lower().endswith((".jsonl", ".ndjson", ".json")) or "/" in name]
     labels = [name for name in names if name not in files]
-    tasks = Bundle(location or PUBLIC_BUNDLE, progress).tasks(labels, limit) if labels or not files else []
+    tasks = _tasks_in(_open(location or PUBLIC_BUNDLE, progress), labels, limit) if labels or not files else []
     for path in map(user_path, files):
-        tasks.append(read_task(_read_file(path), str(path), path.stem.replace(" ", "_"), limit))
+        tasks.append(read_task(_read(path), str(path), path.stem.replace(" ", "_"), limit))
     if len({task.label for task in tasks}) < len(tasks):
         raise UserError("Two tasks have the same name. Rename one.")
     return tasks
 
 
-class Bundle:
-    def __init__(self, location: str, progress: Progress = no_progress) -> None:
-        self.path = (
-            _download(location, progress) if location.startswith(("http://", "https://")) else user_path(location)
-        )
-        if self.path.is_dir():
-            self._zip = None
-            found = [
-                path.relative_to(self.path).as_posix()
-                for glob in (INDEX, f"*/{INDEX}")
-                for path in self.path.glob(glob)
-            ]
-        elif archive := _open_zip(self.path):
-            self._zip = archive
-            found = sorted((name for name in self._zip.namelist() if posixpath.basename(name) == INDEX), key=len)
-        else:
-            raise UserError(
-                f"--eval-bundle {location} is neither a folder nor a whole zip. Give one of those, or a URL."
-            )
-        if not found:
-            raise UserError(f"{self.path} holds no {INDEX}, so it is no bundle. Check --eval-bundle.")
-        self._root = posixpath.dirname(found[0])
+def _open(location: str, progress: Progress) -> AnyPath:
+    """The bundle's folder that holds its index."""
+    path = _download(location, progress) if location.startswith(("http://", "https://")) else user_path(location)
+    if path.is_dir():
+        found: list[AnyPath] = [*path.glob(INDEX), *path.glob(f"*/{INDEX}")]
+    elif archive := _open_zip(path):
+        names = sorted(archive.namelist(), key=len)
+        found = [zipfile.Path(archive, name) for name in names if name.rpartition("/")[2] == INDEX]
+    else:
+        raise UserError(f"--eval-bundle {location} is neither a folder nor a whole zip. Give one of those, or a URL.")
+    if not found:
+        raise UserError(f"{path} holds no {INDEX}, so it is no bundle. Check --eval-bundle.")
+    return cast(AnyPath, found[0].parent)
 
-    def tasks(self, labels: Sequence[str], limit: int) -> list[Task]:
-        import yaml
 
-        try:
-            entries = {str(entry["label"]): entry for entry in yaml.safe_load(self._read(INDEX))["icl_tasks"]}
-            if unknown := [label for label in labels if label not in entries]:
-                raise UserError(
-                    f"There is no task {unknown[0]!r}. Give a .jsonl file, or any of: {', '.join(entries)}."
-                )
-            if not entries:
-                raise ValueError("it lists no task")
-            baselines, tasks = self._baselines(), []
-            for label in (label for label in entries if not labels or label in labels):
-                entry = entries[label]
-                name, kind = f"eval_data/{entry['dataset_uri']}", entry["icl_task_type"]
-                shots, delimiter = entry["num_fewshot"][0], entry.get("continuation_delimiter", " ")
-                if kind not in FIELDS or type(shots) is not int or shots < 0 or not isinstance(delimiter, str):
-                    raise ValueError(f"the type, shots or delimiter of {label}; the types are {', '.join(FIELDS)}")
-                data, where = self._read(name), self._where(name)
-                tasks.append(read_task(data, where, label, limit, kind, shots, delimiter, baselines.get(label)))
-        except (yaml.YAMLError, LookupError, TypeError, ValueError) as error:
-            raise UserError(
-                f"{self._where(INDEX)} is malformed ({error}). Each entry of icl_tasks needs label, dataset_uri, "
-                "icl_task_type and num_fewshot: [N]."
-            ) from error
-        return tasks
+def _tasks_in(bundle: AnyPath, labels: Sequence[str], limit: int) -> list[Task]:
+    import yaml
 
-    def _baselines(self) -> dict[str, float]:
-        name = posixpath.join(self._root, BASELINES)
-        if not (name in self._zip.namelist() if self._zip else (self.path / name).exists()):
-            return {}
-        try:
-            rows = csv.DictReader(io.StringIO(read_text(self._read(BASELINES), self._where(BASELINES))))
-            baselines = {
-                row["Eval Task"].strip(): float(row["Random baseline"]) / 100 for row in rows if row["Eval Task"]
-            }
-            if not all(0 <= baseline < 1 for baseline in baselines.values()):
-                raise ValueError("a baseline is out of range")
-        except (KeyError, TypeError, ValueError, csv.Error) as error:
-            raise UserError(
-                f"{self._where(BASELINES)} is malformed ({error}). It needs the comma-separated columns "
-                "`Eval Task` and `Random baseline`, a percentage below 100."
-            ) from error
-        return baselines
+    try:
+        entries = {str(entry["label"]): entry for entry in yaml.safe_load(_read(bundle / INDEX))["icl_tasks"]}
+        if unknown := [label for label in labels if label not in entries]:
+            raise UserError(f"There is no task {unknown[0]!r}. Give a .jsonl file, or any of: {', '.join(entries)}.")
+        if not entries:
+            raise ValueError("it lists no task")
+        baselines, tasks = _baselines(bundle / BASELINES), []
+        for label in (label for label in entries if not labels or label in labels):
+            entry = entries[label]
+            name, kind = f"eval_data/{entry['dataset_uri']}", entry["icl_task_type"]
+            shots, delimiter = entry["num_fewshot"][0], entry.get("continuation_delimiter", " ")
+            if kind not in FIELDS or type(shots) is not int or shots < 0 or not isinstance(delimiter, str):
+                raise ValueError(f"the type, shots or delimiter of {label}; the types are {', '.join(FIELDS)}")
+            if ".." in name.split("/"):
+                raise UserError(f"{bundle / INDEX} points outside the bundle, at {name}. Move that file into it.")
+            path, baseline = bundle / name, baselines.get(label)
+            tasks.append(read_task(_read(path), str(path), label, limit, kind, shots, delimiter, baseline))
+    except (yaml.YAMLError, LookupError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{bundle / INDEX} is malformed ({error}). Each entry of icl_tasks needs label, dataset_uri, "
+            "icl_task_type and num_fewshot: [N]."
+        ) from error
+    return tasks
 
-    def _read(self, name: str) -> bytes:
-        if ".." in name.split("/"):
-            raise UserError(f"{self._where(INDEX)} points outside the bundle, at {name}. Move that file into it.")
-        name = posixpath.join(self._root, name)
-        if self._zip is None:
-            return _read_file(self.path / name)
-        try:
-            _check_size(self._zip.getinfo(name).file_size, f"{self.path}/{name}")
-            return self._zip.read(name)
-        except (KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-            raise UserError(
-                f"{self.path} is incomplete or damaged ({error}). Delete it, and fetch it again."
-            ) from error
 
-    def _where(self, name: str) -> str:
-        return str(self.path / self._root / name)
+def _baselines(path: AnyPath) -> dict[str, float]:
+    if not path.exists():
+        return {}
+    try:
+        rows = csv.DictReader(io.StringIO(read_text(_read(path), str(path))))
+        baselines = {row["Eval Task"].strip(): float(row["Random baseline"]) / 100 for row in rows if row["Eval Task"]}
+        if not all(0 <= baseline < 1 for baseline in baselines.values()):
+            raise ValueError("a baseline is out of range")
+    except (KeyError, TypeError, ValueError, csv.Error) as error:
+        raise UserError(
+            f"{path} is malformed ({error}). It needs the comma-separated columns `Eval Task` and `Random baseline`, "
+            "a percentage below 100."
+        ) from error
+    return baselines
 
 
 def _open_zip(path: Path) -> zipfile.ZipFile | None:
@@ -129,12 +104,14 @@ def _open_zip(path: Path) -> zipfile.ZipFile | None:
         return None
 
 
-def _read_file(path: Path) -> bytes:
+def _read(path: AnyPath) -> bytes:
     try:
-        _check_size(path.stat().st_size, str(path))
+        _check_size(path.stat().st_size if isinstance(path, Path) else path.root.getinfo(path.at).file_size, str(path))
         return path.read_bytes()
     except OSError as error:
         raise UserError(f"The task file {path} cannot be read: {error.strerror}. Check its path.") from error
+    except (KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"{path} is missing or damaged ({error}). Delete the zip, and fetch it again.") from error
 
 
 def _check_size(size: int, what: str) -> None:
