@@ -121,10 +121,10 @@ def _is_export(name: str) -> bool:
 
 def _load_export(name: str, execution: Execution, runtime: Runtime) -> LoadedModel:
     """Its weights go into our own code, as in `import`. They may have been trained since, so they belong to no run."""
-    from nanochat.export.returning import read_returned
+    from nanochat.export.from_hugging_face import read_export
 
     try:
-        export = read_returned(Path(name[3:]), trust_code=False)
+        export = read_export(Path(name[3:]), trust_code=False)
         if trained_template(export.meta) not in (None, template_probe(export.tokenizer)):
             raise UserError("Its chat template is not yours.")
     except UserError as error:

@@ -24,14 +24,14 @@ from nanochat.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Returned:
+class TrainedExport:
     model: GPT  # this code's, with the folder's weights
     tokenizer: Tokenizer
     meta: CheckpointMeta  # what is public of the checkpoint that was exported
     parent_sha256: str  # of that checkpoint's weights
 
 
-def read_returned(folder: Path, trust_code: bool) -> Returned:
+def read_export(folder: Path, trust_code: bool) -> TrainedExport:
     if (folder / "adapter_config.json").exists():
         raise UserError(
             f"{folder} holds an adapter. Merge it with PEFT's `merge_and_unload()`, and save the result and the "
@@ -65,7 +65,7 @@ def read_returned(folder: Path, trust_code: bool) -> Returned:
     if trust_code:
         _check_logits(model, folder)
         meta = meta | {"template_probe": rendered_probe(folder)}
-    return Returned(model, tokenizer, meta | {"model_seed": seed}, exported["weights_sha256"])
+    return TrainedExport(model, tokenizer, meta | {"model_seed": seed}, exported["weights_sha256"])
 
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:
