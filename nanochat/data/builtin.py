@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from nanochat.config import home
+from nanochat.data.files import File, local_file
 from nanochat.errors import UserError
 from nanochat.store.storage import atomic_path, fingerprint
 
@@ -20,8 +21,8 @@ VALIDATION_ONE_IN = 16
 _LEFT_OUT = {"test", "tests", "idlelib", "tkinter", "turtledemo", "lib2to3", "encodings", "pydoc_data", "ensurepip"}
 
 
-def builtin_folder() -> Path:
-    """A folder of two shards, written on first use."""
+def builtin_shards() -> list[File]:
+    """One to train on and one to validate on, written on first use."""
     library = Path(sysconfig.get_path("stdlib"))
     folder = home() / "downloads" / f"builtin-{fingerprint(sys.version, PIECE_CHARS, VALIDATION_ONE_IN)}"
     train, validation = folder / "shard_00000.parquet", folder / "shard_00001.parquet"
@@ -35,7 +36,7 @@ def builtin_folder() -> Path:
             random.Random(0).shuffle(documents)
             with atomic_path(path) as temporary:
                 pq.write_table(pa.table({"text": documents}), temporary, row_group_size=1024)
-    return folder
+    return [local_file(train), local_file(validation)]
 
 
 def _texts(library: Path) -> Iterator[tuple[str, str]]:

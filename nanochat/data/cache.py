@@ -1,5 +1,6 @@
 """Prepared data on the local disk, shared through a remote store so that a new machine repeats no work."""
 
+import json
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -8,10 +9,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nanochat.config import home
+from nanochat.errors import require_format
 from nanochat.store.history import History
 from nanochat.store.imports import reached_in
 from nanochat.store.source import essence_sha256, own_source
-from nanochat.store.storage import LocalStore, Store, Worth, retry
+from nanochat.store.storage import LocalStore, Store, Worth, json_bytes, retry
 
 MANIFEST = "manifest.json"
 PATIENCE_S = 60
@@ -45,6 +47,16 @@ def _code_of(module: str) -> str:
     """With all that it imports, so that a new file counts too."""
     files = {name: data for name, data in own_source().items() if not name.startswith(_NOT_MAKERS)}
     return essence_sha256(reached_in(files, [f"{module.replace('.', '/')}.py"]))[:_CODE_DIGITS]
+
+
+def write_manifest(folder: Path, version: int, **fields: Any) -> None:
+    LocalStore(folder).write(MANIFEST, json_bytes({"format": version, **fields}))
+
+
+def read_manifest(folder: Path, version: int) -> dict[str, Any]:
+    manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+    require_format(manifest["format"], version, str(folder))
+    return manifest
 
 
 def recorded_data(history: History) -> Mapping[str, Any]:
@@ -84,9 +96,11 @@ class Cache:
                 return value
         return None
 
-    def get(self, candidates: list[str], read: Callable[[Path], T], new: str, write: Callable[[Path], None]) -> T:
-        """Read the first candidate that verifies; failing that, write the entry `new`."""
-        for entry, value in self._whole(candidates, read):
+    def get(
+        self, new: str, read: Callable[[Path], T], write: Callable[[Path], None], candidates: list[str] | None = None
+    ) -> T:
+        """Read the first candidate that verifies, by default `new`; failing that, write `new`."""
+        for entry, value in self._whole([new] if candidates is None else candidates, read):
             self._used.setdefault(entry, 0.0)
             return value
         began = time.monotonic()

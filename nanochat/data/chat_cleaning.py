@@ -10,7 +10,7 @@ from nanochat.data.chat_columns import ChatColumns
 from nanochat.data.chat_forms import ChatRecord
 from nanochat.data.chat_values import has_value
 from nanochat.data.copies import key_of
-from nanochat.data.markers import without_markers
+from nanochat.data.documents import without_markers
 from nanochat.data.marks import left_out_by, rejection
 from nanochat.data.readers.columns import REJECTING, SPLIT, listed, plain
 from nanochat.errors import UserError

@@ -13,26 +13,23 @@ from dataclasses import dataclass
 from functools import cache as once
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
 from nanochat.config import home, user_path
-from nanochat.data import chat_sets, rows
+from nanochat.data import chat_sets, holdout, rows
 from nanochat.data.cache import Cache, Progress, entry_name
 from nanochat.data.chat_cleaning import Conversation
 from nanochat.data.chat_sources import MIXTURE, ChatSource, OwnSource
-from nanochat.data.copies import among
 from nanochat.data.holdout import (
     BY_CONTENT,
     BY_POSITION,
     HELD_OUT_ONE_IN,
+    MOST_CONVERSATIONS,
     PUBLISHED,
-    TEST,
     TRAIN,
-    VALIDATION,
     Trained,
-    sides,
 )
 from nanochat.data.packing import BUFFER_DOCUMENTS, Document, Row, on_all_cores
 from nanochat.data.prepare import Data, one_process_at_a_time
@@ -44,8 +41,6 @@ from nanochat.store.storage import LocalStore, fingerprint, json_bytes
 from nanochat.text.conversation import render
 from nanochat.text.tokenizer import Tokenizer
 
-MOST_HELD_OUT = 2000
-MOST_SEQUELS = 5  # an opening that more conversations share, and then differ, is a greeting
 TALLY, KEYS = "tally.json", "keys.bin"
 _NOTES = {
     "cut": "were cut to fit a row",
@@ -54,6 +49,7 @@ _NOTES = {
     "malformed": "were skipped: their rows cannot be used",
 }
 
+Numbers: TypeAlias = "array[int]"  # of conversations in the spool
 Marked = tuple[Conversation | None, int]  # with the side that its author gave it
 
 log = logging.getLogger(__name__)
@@ -105,7 +101,7 @@ def prepare_chat(
 
             versions = [f"{each}/{name}" for each in cache.versions(entry)]
             recorded = cache.get_recorded(versions, read, lambda found: found[0].sha256)
-            return recorded or cache.get([f"{entry}/{name}"], read, f"{entry}/{name}", write)
+            return recorded or cache.get(f"{entry}/{name}", read, write)
 
         (train, counts), (validation, _) = split("train", source.settings.seed), split("validation", 0)
         name, keys = f"{rows_identity(source, train.sha256)}-{rule}", train.path.with_name(KEYS)
@@ -152,19 +148,21 @@ class _Spool:
     def keys(self) -> np.ndarray:
         return np.asarray(self._keys).reshape(-1, 3)
 
-    def add(self, conversations: Iterator[Marked], name: str, size: int) -> "array[int]":
+    def add(self, conversations: Iterator[Marked], name: str, size: int) -> Numbers:
         """The numbers of those that can be trained on. `size` is about how many bytes they are read from."""
         first, sizes, done = len(self._lengths), self._tokenizer.token_bytes(), 0
         groups = iter(lambda: list(islice(conversations, GROUP_DOCUMENTS)), [])
         with closing(on_all_cores(self._tokenize, self._tokenizer, groups)) as tokenized:
-            for tokens, lengths, tally, marks in tokenized:
-                self._keys.extend(key for keys, _ in marks for key in keys)
-                self.said.extend(side for _, side in marks)
-                self._starts.extend((self._file.tell() + tokens.itemsize * (np.cumsum(lengths) - lengths)).tolist())
-                self._lengths.extend(lengths.tolist())
-                self._file.write(tokens.data)
-                self.tally.update(tally)
-                done += int(sizes[tokens % NOT_A_TARGET].sum())
+            for group in tokenized:
+                for tokens, outcome, keys, side in group:
+                    self.tally.update(["read", outcome])
+                    if outcome in ("whole", "cut"):
+                        self._starts.append(self._file.tell())
+                        self._lengths.append(len(tokens))
+                        self._keys.extend(keys)
+                        self.said.append(side)
+                        self._file.write(tokens.data)
+                        done += int(sizes[tokens % NOT_A_TARGET].sum())
                 self._progress(f"tokenize {name}, MB", done // 10**6, max(size, done) // 10**6 + 1)
         self._progress(f"tokenize {name}, MB", 1, 1)
         return array("I", range(first, len(self._lengths)))
@@ -187,48 +185,27 @@ class _Spool:
             documents.append(Document(tokens[at : (at := at + length)], length))
         return Row(tokens, documents)
 
-    def _tokenize(
-        self, tokenizer: Tokenizer, group: list[Marked]
-    ) -> tuple[np.ndarray, np.ndarray, Counter[str], list[tuple[tuple[int, ...], int]]]:
-        ids, trained, lengths, tally = array("I"), bytearray(), [], Counter(read=len(group))
-        marks = list[tuple[tuple[int, ...], int]]()
+    def _tokenize(self, tokenizer: Tokenizer, group: list[Marked]) -> list[tuple[np.ndarray, str, Sequence[int], int]]:
+        """Each one's tokens, what becomes of it, its keys and its side."""
+        tokenized, most = list[tuple[np.ndarray, str, Sequence[int], int]](), self._row_length
         for found, side in group:
-            messages, keys = found or Conversation([])
-            own, is_target = render(tokenizer, messages, self._row_length) if messages else ([], [])
-            if not any(kept := is_target[: self._row_length]):
-                tally["long prompt" if any(is_target) else "no reply" if messages else "malformed"] += 1
-                continue
-            tally["cut"] += len(own) > self._row_length
-            ids.fromlist(own[: self._row_length])
-            trained.extend(kept)
-            lengths.append(len(kept))
-            marks.append((keys, side))
-        tokens = np.frombuffer(ids, np.uint32)
-        tokens = np.where(np.frombuffer(trained, bool), tokens, tokens | NOT_A_TARGET)
-        return tokens, np.array(lengths, int), tally, marks
+            ids, is_target = render(tokenizer, found.messages, most) if found else ([], [])
+            if any(is_target[:most]):
+                outcome = "cut" if len(ids) > most else "whole"
+            else:
+                outcome = "long prompt" if any(is_target) else "no reply" if found else "malformed"
+            tokens = np.array(ids[:most], np.uint32)
+            tokens[~np.array(is_target[:most], bool)] |= NOT_A_TARGET
+            tokenized.append((tokens, outcome, found.keys if found else (), side))
+        return tokenized
 
 
 def _splits(source: ChatSource, spool: _Spool, notes: Notes, rule: str, seen: np.ndarray) -> dict[str, Sequence[int]]:
-    train, validation, tally = array("I"), array("I"), spool.tally
     if isinstance(source, OwnSource):
-        train = spool.add((each[1:] for each in source.with_sides(notes)), "conversations", source.size)
-        if rule == BY_POSITION:
-            random.Random(0).shuffle(train)
-            held_out = min(max(len(train) // HELD_OUT_ONE_IN, 1), MOST_HELD_OUT)
-            train, validation = train[held_out:], train[:held_out]
-        elif len(train) > 1:
-            train, validation = _by_content(source.location, spool.keys, np.asarray(spool.said), seen)
+        train, validation = _split_own(source, spool, notes, rule, seen)
     else:
-        sets = [(name, split, 0) for name, split in chat_sets.MIXTURE_VALIDATION] + list(chat_sets.MIXTURE)
-        found = [chat_sets.set_files(name, split, source.settings.chat_sets) for name, split, _ in sets]  # all, first
-        for (name, _, times), files in zip(sets, found, strict=True):
-            conversations = islice(chat_sets.set_conversations(name, files), None if times else MOST_HELD_OUT)
-            numbers = spool.add(
-                ((Conversation(each) if each else None, TRAIN) for each in conversations),
-                name[0],
-                sum(file.size for file in files),
-            )
-            (train if times else validation).extend(numbers * max(times, 1))
+        train, validation = _split_mixture(source.settings.chat_sets, spool)
+    tally = spool.tally
     if not (train and validation):
         skipped = "".join(f"; {tally[name]} {note}" for name, note in _NOTES.items() if tally[name] and name != "cut")
         raise UserError(
@@ -239,36 +216,26 @@ def _splits(source: ChatSource, spool: _Spool, notes: Notes, rule: str, seen: np
     return {"train": train, "validation": validation}
 
 
-def _by_content(name: str, keys: np.ndarray, said: np.ndarray, seen: np.ndarray) -> tuple["array[int]", "array[int]"]:
-    """The numbers to train and to validate on. Conversations that open with one prompt fall on one side."""
-    keys = _deciding(keys)
-    given = sides(name, keys, np.ones(len(keys), int), said, most=MOST_HELD_OUT)
-    held = given == VALIDATION
-    train, validation = (given == TRAIN) & ~np.isin(keys, keys[held]), held & ~among(keys, seen)
-    if not (train.any() and held.any()):
-        raise UserError(
-            f"{name} needs different prompts to train and to validate on, since conversations that open alike fall "
-            "on one side. Add some that open otherwise."
-        )
-    if not validation.any():
-        raise UserError(
-            f"An ancestor of this run has trained on every prompt that {name} would hold out. "
-            "Put new conversations beside it, in a file named validation.jsonl, and give --data the folder."
-        )
-    if marked := int((given == TEST).sum()):
-        log.info("%s conversations are left out, since their split marks them as test data.", f"{marked:,}")
-    if copies := int((given == TRAIN).sum() - train.sum()):
-        log.info("%s conversations are left out, since one for validation has the same prompt.", f"{copies:,}")
-    return array("I", np.flatnonzero(train).tolist()), array("I", np.flatnonzero(validation).tolist())
+def _split_own(source: OwnSource, spool: _Spool, notes: Notes, rule: str, seen: np.ndarray) -> tuple[Numbers, Numbers]:
+    numbers = spool.add(((found, side) for _, found, side in source.with_sides(notes)), "conversations", source.size)
+    if rule == BY_POSITION or len(numbers) < 2:
+        random.Random(0).shuffle(numbers)
+        held_out = min(max(len(numbers) // HELD_OUT_ONE_IN, 1), MOST_CONVERSATIONS)
+        return numbers[held_out:], numbers[:held_out]
+    train, validation = holdout.split_conversations(source.location, spool.keys, np.asarray(spool.said), seen)
+    return array("I", train.tolist()), array("I", validation.tolist())
 
 
-def _deciding(keys: np.ndarray) -> np.ndarray:
-    """Of each conversation's keys, the first that is no greeting."""
-    deciding, distinct = keys[:, 2], np.unique(keys, axis=0)
-    for depth in (1, 0):
-        openings, sequels = np.unique(distinct[:, depth], return_counts=True)
-        deciding = np.where(among(keys[:, depth], openings[sequels > MOST_SEQUELS]), deciding, keys[:, depth])
-    return deciding
+def _split_mixture(mirror: str | None, spool: _Spool) -> tuple[Numbers, Numbers]:
+    train, validation = array("I"), array("I")
+    sets = [(name, split, 0) for name, split in chat_sets.MIXTURE_VALIDATION] + list(chat_sets.MIXTURE)
+    found = [chat_sets.set_files(name, split, mirror) for name, split, _ in sets]  # all, before any is tokenized
+    for (name, _, times), files in zip(sets, found, strict=True):
+        conversations = islice(chat_sets.set_conversations(name, files), None if times else MOST_CONVERSATIONS)
+        marked = ((Conversation(each) if each else None, TRAIN) for each in conversations)
+        numbers = spool.add(marked, name[0], sum(file.size for file in files))
+        (train if times else validation).extend(numbers * max(times, 1))
+    return train, validation
 
 
 def _entry(source: ChatSource, tokenizer: Tokenizer, context: int, split: list[object]) -> str:

@@ -167,9 +167,6 @@ class Known:
             for owner, text in enumerate(batch.texts):
                 yield [] if is_copy[owner] else _outside(text, spans[owner]) if owner in spans else [text]
 
-    def without(self, texts: Iterable[str]) -> list[str]:
-        return [piece for pieces in self.remains(texts) for piece in pieces]
-
     def _copied(self, batch: _Batch) -> Iterator[tuple[int, int, int]]:
         lines, (keys, owners, starts, ends) = batch.lines(self.short), batch.windows
         for at in np.flatnonzero(among(lines.keys, self.wholes)):
@@ -182,11 +179,8 @@ class Known:
             if len(run) >= min(enough, batch.window_counts[owner]):
                 # The copy may reach as far as the windows on either side, which are known to differ.
                 start = starts[before] if before >= 0 and owners[before] == owner else 0
-                yield (
-                    owner,
-                    start,
-                    ends[after] if after < len(owners) and owners[after] == owner else batch.sizes[owner],
-                )
+                end = ends[after] if after < len(owners) and owners[after] == owner else batch.sizes[owner]
+                yield owner, start, end
 
 
 def _outside(text: str, spans: list[tuple[int, int]]) -> list[str]:
@@ -197,7 +191,6 @@ def _outside(text: str, spans: list[tuple[int, int]]) -> list[str]:
     for start, end in sorted(spans):
         pieces.append(data[done : places[start]])
         done = max(done, places[end])
-    decoded = (
-        piece.decode(errors="ignore").strip("\n") for piece in (*pieces, data[done:])
-    )  # a cut may halve a letter
+    pieces.append(data[done:])
+    decoded = (piece.decode(errors="ignore").strip("\n") for piece in pieces)  # a cut may halve a letter
     return [piece for piece in decoded if piece.strip()]

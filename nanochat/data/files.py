@@ -98,25 +98,24 @@ def list_files(location: str, flag: str, reading: Reading, open_bucket: OpenBuck
         found, is_folder = _in_s3(location, flag, open_bucket)
     else:
         location, found, is_folder = _on_disk(location, flag, reading)
-    found = {name: file for name, file in found.items() if not _is_datasets_own(name, found)}
+    found = {name: found[name] for name in sorted(found) if not _is_datasets_own(name, found)}
     unread = (None,) if reading.column.takes_text_files else (None, TEXT)
-    files = [found[name] for name in sorted(found) if format_of(name) not in unread]
-    if not files:
-        shown = f", only {', '.join(sorted(found)[:3])}" if found else ""
+    if not (files := {name: file for name, file in found.items() if format_of(name) not in unread}):
+        shown = f", only {some_of(list(found))}" if found else ""
         known = ".txt, .md, " * reading.column.takes_text_files + RECORD_FORMATS
         raise UserError(f"{flag} {location} has no file of a known format{shown}. Use {known}.")
     if is_folder:
-        about = {file.name for name, file in found.items() if _ABOUT_THE_DATA.fullmatch(name)}
-        files = [file for file in files if file.name not in about] or files
+        files = {name: file for name, file in files.items() if not _ABOUT_THE_DATA.fullmatch(name)} or files
         if reading.column.takes_text_files:
-            _refuse_mixed(files, flag, location)
-    taken = {file.name for file in files}
-    if left_out := sorted(name for name, file in found.items() if file.name not in taken):
-        expected = all(_ABOUT_THE_DATA.fullmatch(name) for name in left_out)
-        shown = ", ".join(left_out[:10]) + (f" and {len(left_out) - 10:,} more" if len(left_out) > 10 else "")
-        message = "Left out of %s, as not a data file of a known format: %s."
-        log.log(logging.INFO if expected else logging.WARNING, message, location, shown)
-    return Listing(location, files)
+            _refuse_mixed(list(files.values()), flag, location)
+    if left_out := [name for name in found if name not in files]:
+        level = logging.INFO if all(map(_ABOUT_THE_DATA.fullmatch, left_out)) else logging.WARNING
+        log.log(level, "Left out of %s, as not a data file of a known format: %s.", location, some_of(left_out))
+    return Listing(location, list(files.values()))
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
 
 
 def fetched(files: Sequence[File]) -> Iterator[File]:
@@ -227,14 +226,13 @@ def _in_s3(location: str, flag: str, open_bucket: OpenBucket | None) -> tuple[di
         keys = [key for key in keys if fnmatch.fnmatchcase(key, prefix.replace("**/", "*"))]
     if not keys:
         raise UserError(f"{flag} {location} matches no object. Check the bucket and the prefix.")
-    start, found = len(folder) if inside else prefix.rfind("/", 0, len(_WILDCARD.split(prefix)[0])) + 1, {}
+    start = len(folder) if inside else prefix.rfind("/", 0, len(_WILDCARD.split(prefix)[0])) + 1
+    found, downloads = dict[str, File](), home() / "downloads/s3"
     for key in inside or keys:
         if key == prefix or not _HIDDEN.search(key[start:]):
             name, (size, etag) = f"s3://{address[1]}/{key}", objects[key]
-            found[key[start:]] = S3File(
-                name, size, home() / "downloads/s3" / fingerprint(name, etag), bucket, key, etag
-            )
-    return dict(found), bool(inside)
+            found[key[start:]] = S3File(name, size, downloads / fingerprint(name, etag), bucket, key, etag)
+    return found, bool(inside)
 
 
 def is_shard(file: File) -> bool:

@@ -1,12 +1,15 @@
 """What is held out is never trained on: the rule that gives each document or conversation its side."""
 
+import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from nanochat.data.cache import Progress
+from nanochat.data.copies import among
 from nanochat.errors import UserError
 from nanochat.store.run import PATIENCE_S
 from nanochat.store.storage import Store, retry
@@ -14,10 +17,40 @@ from nanochat.store.storage import Store, retry
 TRAIN, VALIDATION, TEST = range(3)  # test data is left out
 HELD_OUT_ONE_IN = 20
 HELD_OUT_SHARES = 0.01, 0.2  # outside these, the items are too few or too alike for one hash in 20 to serve
+MOST_CONVERSATIONS = 2000  # that are held out
+MOST_SEQUELS = 5  # an opening that more conversations share, and then differ, is a greeting
 
 # How a run was split. BY_POSITION, which can train on what it holds out, is only for the runs that began with it.
 BY_CONTENT, BY_POSITION, PUBLISHED = "content", "position", "published"
 _PUBLISHED_SETS = ("climbmix", "fineweb-edu", "builtin", "mixture")
+
+log = logging.getLogger(__name__)
+
+
+class Split(Protocol):
+    """The training text, or the validation text."""
+
+    @property
+    def identity(self) -> str:
+        """Changes when the documents do. It is known without downloading."""
+
+    def by_position(self) -> "Split":
+        """As the runs that were split by position have it."""
+
+    def missing_bytes(self) -> int:
+        """About how much more of the disk `fetch` takes."""
+
+    def fetch(self, progress: Progress) -> None:
+        """Comes before the next two."""
+
+    def documents(self) -> int: ...
+
+    def groups(self, epoch: int = 0) -> Iterator[list[str]]:
+        """One pass over the documents."""
+
+
+def all_held_out(name: str) -> UserError:
+    return UserError(f"All of {name} is also validation text, so there is nothing to train on. Give other --val-data.")
 
 
 def is_published(data: str, val_data: str | None) -> bool:
@@ -47,6 +80,55 @@ def sides(
     if not least <= sizes[held].sum() <= most:
         held = free & np.isin(hashes, _first_hashes(hashes[free], sizes[free], least, most))
     return np.where(held, VALIDATION, said)
+
+
+def sides_of_documents(
+    name: str, hashes: np.ndarray, keys: np.ndarray, sizes: np.ndarray, said: np.ndarray, holds_out: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each one's side, and whether it is (a copy of) a single document that is all but the whole text."""
+    _, first, copies = np.unique(keys, return_index=True, return_inverse=True)
+    np.minimum.at(least := hashes[first], copies, hashes)
+    hashes = least[copies]  # so that retyped copies agree
+    given = sides(name, hashes, sizes, said, holds_out)
+    used = sizes * (given != TEST)
+    is_too_little = used[given == VALIDATION].sum() < HELD_OUT_SHARES[0] * used.sum()
+    if holds_out and is_too_little and VALIDATION not in said[given != TRAIN]:
+        return given, (hashes == hashes[used.argmax()]) & (given != TEST)
+    return given, np.zeros(len(given), bool)
+
+
+def split_conversations(
+    name: str, keys: np.ndarray, said: np.ndarray, seen: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers to train and to validate on. Conversations that open with one prompt fall on one side."""
+    keys = _deciding(keys)
+    given = sides(name, keys, np.ones(len(keys), int), said, most=MOST_CONVERSATIONS)
+    held = given == VALIDATION
+    train, validation = (given == TRAIN) & ~np.isin(keys, keys[held]), held & ~among(keys, seen)
+    if not (train.any() and held.any()):
+        raise UserError(
+            f"{name} needs different prompts to train and to validate on, since conversations that open alike fall "
+            "on one side. Add some that open otherwise."
+        )
+    if not validation.any():
+        raise UserError(
+            f"An ancestor of this run has trained on every prompt that {name} would hold out. "
+            "Put new conversations beside it, in a file named validation.jsonl, and give --data the folder."
+        )
+    if marked := int((given == TEST).sum()):
+        log.info("%s conversations are left out, since their split marks them as test data.", f"{marked:,}")
+    if copies := int((given == TRAIN).sum() - train.sum()):
+        log.info("%s conversations are left out, since one for validation has the same prompt.", f"{copies:,}")
+    return np.flatnonzero(train), np.flatnonzero(validation)
+
+
+def _deciding(keys: np.ndarray) -> np.ndarray:
+    """Of each conversation's keys, the first that is no greeting."""
+    deciding, distinct = keys[:, 2], np.unique(keys, axis=0)
+    for depth in (1, 0):
+        openings, sequels = np.unique(distinct[:, depth], return_counts=True)
+        deciding = np.where(among(keys[:, depth], openings[sequels > MOST_SEQUELS]), deciding, keys[:, depth])
+    return deciding
 
 
 def _first_hashes(hashes: np.ndarray, sizes: np.ndarray, least: float, most: float) -> np.ndarray:

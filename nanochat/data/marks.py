@@ -3,10 +3,10 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from nanochat.data.files import File
+from nanochat.data.files import File, some_of
 from nanochat.data.holdout import TEST, TRAIN, VALIDATION
 from nanochat.data.readers import TEXT, format_of
 from nanochat.data.readers.columns import REJECTING, SPLIT, plain
@@ -46,13 +46,9 @@ def by_name(files: list[File], location: str) -> tuple[list[File], list[File]]:
             f"{location} has only validation and test files, so there is nothing to train on. Name one of them alone."
         )
     for side, what in ((VALIDATION, "validation"), (TEST, "test")):
-        if groups[side]:
-            log.info("Not trained on, since they are named as %s data: %s.", what, names_of(groups[side]))
+        if names := [file.name for file in groups[side]]:
+            log.info("Not trained on, since they are named as %s data: %s.", what, some_of(names))
     return groups[TRAIN], groups[VALIDATION]
-
-
-def names_of(files: Sequence[File]) -> str:
-    return ", ".join(file.name for file in files[:10]) + f" and {len(files) - 10:,} more" * (len(files) > 10)
 
 
 def side_of(record: Any) -> int:

@@ -2,10 +2,11 @@
 
 import itertools
 import threading
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -34,39 +35,25 @@ class Row(NamedTuple):
     documents: list[Document]
 
 
-class Waiting:
-    """Documents by length, with ties in order of arrival."""
+_length = attrgetter("length")
 
-    def __init__(self) -> None:
-        self._lengths: list[int] = []
-        self._documents: list[Document] = []
 
-    def __len__(self) -> int:
-        return len(self._lengths)
-
-    def add(self, document: Document) -> None:
-        index = bisect_right(self._lengths, document.length)
-        self._lengths.insert(index, document.length)
-        self._documents.insert(index, document)
-
-    def take(self, room: int) -> Document:
-        """The longest that fits, or else the shortest."""
-        fitting = bisect_right(self._lengths, room)
-        index = bisect_left(self._lengths, self._lengths[fitting - 1]) if fitting else 0
-        del self._lengths[index]
-        return self._documents.pop(index)
+def _take_best_fit(waiting: list[Document], room: int) -> Document:
+    """The longest that fits, or else the shortest. `waiting` is sorted by length, with ties in order of arrival."""
+    fitting = bisect_right(waiting, room, key=_length)
+    return waiting.pop(bisect_left(waiting, waiting[fitting - 1].length, key=_length) if fitting else 0)
 
 
 def pack_crop(groups: Iterator[list[Document]], row_length: int) -> Iterator[Row]:
     """What does not fit in its row is dropped. `groups` must never end."""
-    waiting = Waiting()
+    waiting = list[Document]()
     while True:
         placed, room = [], row_length
         while room > 0:
             while len(waiting) < BUFFER_DOCUMENTS:
                 for document in next(groups):
-                    waiting.add(document)
-            placed.append(waiting.take(room))
+                    insort(waiting, document, key=_length)
+            placed.append(_take_best_fit(waiting, room))
             room -= placed[-1].length
         yield Row(np.concatenate([document.tokens for document in placed])[:row_length], placed)
 
@@ -78,15 +65,15 @@ def pack_keep(groups: Iterator[list[Document]], row_length: int) -> Iterator[Row
     """
     numbered = (each._replace(number=number) for number, each in enumerate(itertools.chain.from_iterable(groups)))
     arriving = (part for document in numbered for part in _row_sized(document, row_length))
-    waiting, upcoming, epoch = Waiting(), next(arriving, None), 0
+    waiting, upcoming, epoch = list[Document](), next(arriving, None), 0
     while waiting or upcoming:
         placed, room = [], row_length
         while room and (waiting or upcoming):
             while upcoming and len(waiting) < BUFFER_DOCUMENTS and (upcoming.epoch == epoch or not waiting):
-                waiting.add(upcoming)
+                insort(waiting, upcoming, key=_length)
                 epoch, upcoming = upcoming.epoch, next(arriving, None)
-            if (document := waiting.take(room)).length > room:
-                waiting.add(_continuation(document, room, document.length))
+            if (document := _take_best_fit(waiting, room)).length > room:
+                insort(waiting, _continuation(document, room, document.length), key=_length)
                 document = document._replace(tokens=document.tokens[:room], length=room)
             placed.append(document)
             room -= document.length

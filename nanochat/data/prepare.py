@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
@@ -15,16 +15,16 @@ import numpy as np
 
 from nanochat.config import Experiment, home
 from nanochat.data import corpus, packing, rows
-from nanochat.data.cache import MANIFEST, Cache, Progress, entry_name, no_progress
-from nanochat.data.copies import Known
-from nanochat.data.corpus import CorpusSplit, Split
-from nanochat.data.holdout import BY_CONTENT, Trained
+from nanochat.data.cache import MANIFEST, Cache, Progress, entry_name, no_progress, read_manifest, write_manifest
+from nanochat.data.corpus import CorpusSplit
+from nanochat.data.holdout import BY_CONTENT, Split, Trained
 from nanochat.data.readers.tables import GROUP_DOCUMENTS
 from nanochat.data.rows import Rows
 from nanochat.data.sources import Source, is_local
-from nanochat.errors import UserError, require_format
+from nanochat.data.unseen import Unseen, trained_keys
+from nanochat.errors import UserError
 from nanochat.plan import Plan
-from nanochat.store.storage import LocalStore, Store, fingerprint, json_bytes, locked
+from nanochat.store.storage import LocalStore, Store, fingerprint, locked
 from nanochat.text import tokenizer as bpe
 from nanochat.text.tokenizer import Encoder, Tokenizer
 
@@ -144,7 +144,7 @@ def keep_trained(source: Source, trained: Trained, progress: Progress) -> None:
     if not trained.has(source.trained):
         source.train.fetch(progress)
         cleared_of = source.validation.identity if source.rule == BY_CONTENT else None
-        trained.keep(source.trained, corpus.trained_keys(source.train), cleared_of)
+        trained.keep(source.trained, trained_keys(source.train), cleared_of)
 
 
 def prepare_validation(
@@ -159,33 +159,8 @@ def _validation(
 ) -> Rows:
     how, trained = _held_out(split), Trained(cache.store)
     if known := [name for name in seen if trained.may_have_seen(name, split.identity)]:
-        split = _Unseen(split, trained, known)
+        split = Unseen(split, trained, known)
     return _rows(cache, split, tokenizer, context, count, how, progress, "pack validation")
-
-
-class _Unseen:
-    """Validation text, less what a model or its ancestors have trained on."""
-
-    def __init__(self, split: Split, trained: Trained, names: list[str]) -> None:
-        self._split, self._trained, self._names = split, trained, names
-        self.identity = fingerprint(split.identity, names)
-        self.by_position, self.missing_bytes, self.documents = split.by_position, split.missing_bytes, split.documents
-
-    def fetch(self, progress: Progress) -> None:
-        self._split.fetch(progress)
-        if not any(any(group) for group in self.groups()):
-            raise UserError(
-                "This model or an ancestor has trained on all of the validation text. Give other text as --val-data."
-            )
-
-    @cached_property
-    def _known(self) -> Known:
-        texts = [self._trained.keys([name]) for name in self._names]
-        ends = [corpus.trained_ends(self._split, keys) for keys in texts]
-        return Known.trained_on(np.unique(np.concatenate(texts + ends)))
-
-    def groups(self, epoch: int = 0) -> Iterator[list[str]]:
-        return (corpus.without(self._known, group) for group in self._split.groups(epoch))
 
 
 def _held_out(split: Split) -> str:
@@ -205,8 +180,8 @@ def find_prepared(
 
     def size(split: Split, how: str, tokens: int) -> int:
         family = _rows_family(split, sha256, context, how)
-        entries = map(store.sizes, _long_enough(family, store.folders(family), tokens // context))
-        return next((sum(sizes.values()) for sizes in entries if MANIFEST in sizes), 0)
+        found = map(store.sizes, _long_enough(family, store.folders(family), tokens // context))
+        return next((sum(sizes.values()) for sizes in found if MANIFEST in sizes), 0)
 
     train = size(source.train, source.packing(experiment), plan.tokens)
     validation = size(source.validation, _held_out(source.validation), experiment.eval_tokens)
@@ -245,16 +220,16 @@ def _tokenizer(cache: Cache, source: Source, vocab_size: int, progress: Progress
         tokenizer = Tokenizer.train(documents(), vocab_size)
         progress("train tokenizer", 100, 100)
         LocalStore(folder).write("tokenizer.json", tokenizer.to_json())
-        LocalStore(folder).write(MANIFEST, json_bytes({"format": bpe.FORMAT, "sha256": tokenizer.sha256}))
+        write_manifest(folder, bpe.FORMAT, sha256=tokenizer.sha256)
 
     def read(folder: Path) -> Tokenizer:
         tokenizer = Tokenizer.from_json((folder / "tokenizer.json").read_bytes())
-        if tokenizer.sha256 != json.loads((folder / MANIFEST).read_bytes())["sha256"]:
+        if tokenizer.sha256 != read_manifest(folder, bpe.FORMAT)["sha256"]:
             raise ValueError("its checksum is wrong")
         return tokenizer
 
     recorded = cache.get_recorded(cache.versions(entry), read, attrgetter("sha256"))
-    return recorded or cache.get([entry], read, entry, write)
+    return recorded or cache.get(entry, read, write)
 
 
 def _survey(cache: Cache, split: CorpusSplit, tokenizer: Tokenizer, progress: Progress) -> dict[str, Any]:
@@ -269,17 +244,15 @@ def _survey(cache: Cache, split: CorpusSplit, tokenizer: Tokenizer, progress: Pr
             if tokens > SAMPLE_TOKENS // 4:
                 break
         survey = split.corpus.summary | {"train_tokens": tokens * split.corpus.summary["train_bytes"] // size}
-        manifest = {"format": corpus.FORMAT, "survey": survey, "fingerprint": fingerprint(survey)}
-        LocalStore(folder).write(MANIFEST, json_bytes(manifest))
+        write_manifest(folder, corpus.FORMAT, survey=survey, fingerprint=fingerprint(survey))
 
     def read(folder: Path) -> dict[str, Any]:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        require_format(manifest["format"], corpus.FORMAT, str(folder))
+        manifest = read_manifest(folder, corpus.FORMAT)
         if fingerprint(manifest["survey"]) != manifest["fingerprint"]:
             raise ValueError("its checksum is wrong")
         return dict(manifest["survey"])
 
-    return cache.get(cache.versions(entry), read, entry, write)
+    return cache.get(entry, read, write, cache.versions(entry))
 
 
 def _rows(
@@ -307,7 +280,7 @@ def _rows(
     read = partial(rows.open_rows, count=count, attempt=cache.attempt)
     versions = [_long_enough(each, cache.names(each), count) for each in cache.versions(family)]
     recorded = cache.get_recorded(list(chain(*versions)), read, attrgetter("sha256"))
-    return recorded or cache.get(versions[0], read, f"{family}/{count}", write)
+    return recorded or cache.get(f"{family}/{count}", read, write, versions[0])
 
 
 def _tokenizer_entry(split: Split, vocab_size: int) -> str:

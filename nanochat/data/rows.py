@@ -2,17 +2,15 @@
 
 import hashlib
 import itertools
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from nanochat.data.cache import MANIFEST, Progress
+from nanochat.data.cache import Progress, read_manifest, write_manifest
 from nanochat.data.packing import Row, Seen
-from nanochat.errors import require_format
-from nanochat.store.storage import atomic_path, file_sha256, json_bytes
+from nanochat.store.storage import atomic_path, file_sha256
 
 FORMAT = 1
 TOKENS, COUNTS = "tokens.bin", "counts.bin"
@@ -63,16 +61,10 @@ def write_rows(
             if done % 256 == 0 and done < count:
                 progress(what, done, count)
     progress(what, count, count)
-    manifest = {
-        "format": FORMAT,
-        "rows": done,
-        "row_length": row_length,
-        "dtype": dtype,
-        "corpus_documents": corpus_documents,
-        "sha256": {TOKENS: digest.hexdigest(), COUNTS: file_sha256(folder / COUNTS)},
-    }
-    with atomic_path(folder / MANIFEST) as path:
-        path.write_bytes(json_bytes(manifest))
+    hashes = {TOKENS: digest.hexdigest(), COUNTS: file_sha256(folder / COUNTS)}
+    write_manifest(
+        folder, FORMAT, rows=done, row_length=row_length, dtype=dtype, corpus_documents=corpus_documents, sha256=hashes
+    )
 
 
 def open_rows(folder: Path, count: int | None, attempt: str = "") -> Rows:
@@ -80,8 +72,7 @@ def open_rows(folder: Path, count: int | None, attempt: str = "") -> Rows:
 
     Of the processes that name the same `attempt`, only the first reads the whole file.
     """
-    manifest = json.loads((folder / MANIFEST).read_bytes())
-    require_format(manifest["format"], FORMAT, str(folder))
+    manifest = read_manifest(folder, FORMAT)
     shape = (manifest["rows"], manifest["row_length"])
     tokens = np.memmap(folder / TOKENS, manifest["dtype"], mode="r", shape=shape)[:count]
 

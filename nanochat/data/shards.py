@@ -9,11 +9,11 @@ from functools import cached_property
 from nanochat.config import home
 from nanochat.data.cache import Progress
 from nanochat.data.copies import Known
-from nanochat.data.corpus import Split, all_held_out, passages_in, without
 from nanochat.data.download import download_all
 from nanochat.data.files import File, fetched
-from nanochat.data.holdout import TRAIN
+from nanochat.data.holdout import TRAIN, Split, all_held_out
 from nanochat.data.marks import side_of
+from nanochat.data.passages import passages_in, without
 from nanochat.data.readers.columns import TextColumn
 from nanochat.data.readers.tables import count_rows, read_table
 from nanochat.errors import UserError
@@ -24,6 +24,10 @@ TOKENS_PER_SHARD = 41_300_000  # what survives cropping: the d12 recipe takes 28
 TOKENIZER_SHARDS = 10  # hold the 2B characters that the tokenizer trains on
 
 log = logging.getLogger(__name__)
+
+
+def shard_name(index: int) -> str:
+    return f"shard_{index:05d}.parquet"
 
 
 def shards_for(tokens: int) -> int:
@@ -61,14 +65,14 @@ class Shards:
         self._download(progress)
         if self.held:
             self.held.fetch(progress)
-            if not any(any(group) for group in self.groups()):
+            if not any(map(any, self.groups())):
                 raise all_held_out(self.files[0].name)
 
     def _download(self, progress: Progress) -> None:
         for done, file in enumerate(fetched(self.files), 1):
             next(read_table(file.path, file.name, self.column), None)  # a bad shard is refused before any is packed
             progress("check shards", done, len(self.files))
-        if not any(any(group) for group in self.by_position().groups()):
+        if not any(map(any, self.by_position().groups())):
             raise UserError(f"{', '.join(file.name for file in self.files[:3])} has no text. Add documents to it.")
 
     def documents(self) -> int:
@@ -77,10 +81,11 @@ class Shards:
     def groups(self, epoch: int = 0) -> Iterator[list[str]]:
         for file in self.files:
             for group in read_table(file.path, file.name, self.column):
-                if len(present := [each for each in group if next(iter(each[1].values())) is not None]) < len(group):
+                present = [(at, row) for at, row in group if next(iter(row.values())) is not None]  # the text is first
+                if len(present) < len(group):
                     log.warning("%s has rows with null text, which are skipped.", file.name)
                 if self.held:
-                    present = [each for each in present if side_of(each[1]) == TRAIN]
+                    present = [(at, row) for at, row in present if side_of(row) == TRAIN]
                 texts = [text for _, text in self.column.texts(iter(present), file.name)]
                 yield without(self._held_out, texts) if self.held else texts
 
@@ -104,12 +109,8 @@ class NamedSet:
     validation_shard: int  # the last
     licence: str
 
-    @property
-    def validation_name(self) -> str:
-        return f"shard_{self.validation_shard:05d}.parquet"
-
     def shards(self, indices: list[int]) -> NamedShards:
-        paths = (home() / "downloads" / self.name / f"shard_{index:05d}.parquet" for index in indices)
+        paths = (home() / "downloads" / self.name / shard_name(index) for index in indices)
         return NamedShards([File(str(path), SHARD_BYTES, path) for path in paths], TextColumn(), self.repo, indices)
 
 

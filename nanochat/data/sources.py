@@ -8,16 +8,17 @@ from pathlib import PurePosixPath
 
 from nanochat.config import AUTO, Experiment
 from nanochat.data import streamed
-from nanochat.data.builtin import builtin_folder
-from nanochat.data.corpus import TRAIN, VALIDATION, Corpus, CorpusSplit, Split
+from nanochat.data.builtin import builtin_shards
+from nanochat.data.corpus import Corpus, CorpusSplit
 from nanochat.data.documents import Documents, documents_of, read_documents
-from nanochat.data.files import File, OpenBucket, is_shard, list_files, unchanged
-from nanochat.data.holdout import BY_CONTENT, BY_POSITION, PUBLISHED, is_published
-from nanochat.data.marks import by_name, names_of
+from nanochat.data.files import File, OpenBucket, is_shard, list_files, some_of, unchanged
+from nanochat.data.holdout import BY_CONTENT, BY_POSITION, PUBLISHED, Split, is_published
+from nanochat.data.marks import by_name
+from nanochat.data.piles import TRAIN, VALIDATION
 from nanochat.data.readers import Reading, format_of
 from nanochat.data.readers.columns import TextColumn
 from nanochat.data.readers.text_file import Notes
-from nanochat.data.shards import NAMED_SETS, SHARD_CHARS, TOKENIZER_SHARDS, Shards, shards_for
+from nanochat.data.shards import NAMED_SETS, SHARD_CHARS, TOKENIZER_SHARDS, Shards, shard_name, shards_for
 from nanochat.errors import UserError
 from nanochat.store.storage import fingerprint
 
@@ -73,15 +74,14 @@ def find_source(
     """Check the settings and list what they name, for a run of so many tokens. The text is not read yet."""
     data, shards = experiment.data, experiment.num_data_shards
     reading = Reading(TextColumn(experiment.text_column), experiment.encoding)
-    val_data, held, val_files = None, None, list[File]()
-    if experiment.val_data:
-        val_data, held, val_files = find_validation(experiment.val_data, reading, open_bucket)
+    given = experiment.val_data
+    val_data, held, val_files = find_validation(given, reading, open_bucket) if given else (None, None, [])
     held_name = val_data
 
     if data in NAMED_SETS:
         source = _named(data, shards, tokens)
     elif data == BUILTIN:
-        source = _of_shards(_builtin_files(), BUILTIN, shards, Reading(), True)
+        source = _of_shards(builtin_shards(), BUILTIN, shards, Reading(), True)
     elif data.startswith(streamed.PREFIX):
         stream = streamed.find_stream(data, "--data", reading.column)
         shards = shards_for(tokens) if shards == AUTO else shards
@@ -92,25 +92,30 @@ def find_source(
         if not (files := [file for file in files if _address(file) not in taken]):
             raise UserError("--val-data takes all the files of --data. Give it other text, or leave it out.")
         if marked and not held:
-            held_name, held = names_of(marked), _all_of(marked, listing.location, reading)
+            held_name, held = some_of([file.name for file in marked]), _all_of(marked, listing.location, reading)
         source = _of_files(files, listing.location, shards, reading, not held)
 
-    published = is_published(data, val_data)
-    own_last = not held
+    again = None if literal else partial(find_source, experiment, tokens, open_bucket, True)
+    return _validating_on(held, held_name, replace(source, val_data=val_data, literal=again))
+
+
+def _validating_on(held: Split | None, name: str | None, source: Source) -> Source:
+    """Unless the split is upstream's, the training text is to lose its copies of the validation text."""
+    train, published, own_last = source.train, is_published(source.data, source.val_data), not held
     if own_last and isinstance(source.validation, Shards):
-        held, held_name = source.validation, PurePosixPath(source.validation.files[0].name).name
-        published = published or held_name in {each.validation_name for each in NAMED_SETS.values()}
-        held_name += "" if published else ", so val_bpb compares only with runs on that shard"
-    description = f"{source.description}, validating on {held_name or 'a part of it'}"
-    source = replace(source, description=description, validation=held or source.validation, val_data=val_data)
-    if not literal:
-        source = replace(source, literal=partial(find_source, experiment, tokens, open_bucket, True))
-    if published or not held:
-        return replace(source, rule=PUBLISHED if published else BY_CONTENT)
-    if isinstance(train := source.train, CorpusSplit):
-        return replace(source, train=CorpusSplit(replace(train.corpus, held=held), TRAIN))
-    assert isinstance(train, Shards)
-    return replace(source, train=replace(train, held=held, own_last=own_last))
+        held, name = source.validation, PurePosixPath(source.validation.files[0].name).name
+        published = published or name in {shard_name(each.validation_shard) for each in NAMED_SETS.values()}
+        name += "" if published else ", so val_bpb compares only with runs on that shard"
+    if held and not published:
+        if isinstance(train, CorpusSplit):
+            train = CorpusSplit(replace(train.corpus, held=held), TRAIN)
+        elif isinstance(train, Shards):
+            train = replace(train, held=held, own_last=own_last)
+    description, rule = (
+        f"{source.description}, validating on {name or 'a part of it'}",
+        PUBLISHED if published else BY_CONTENT,
+    )
+    return replace(source, description=description, train=train, validation=held or source.validation, rule=rule)
 
 
 def find_validation(location: str, reading: Reading, open_bucket: OpenBucket | None) -> tuple[str, Split, list[File]]:
@@ -118,7 +123,7 @@ def find_validation(location: str, reading: Reading, open_bucket: OpenBucket | N
     if location in NAMED_SETS:
         return location, _named(location, 1, 0).validation, []
     if location == BUILTIN:
-        return location, Shards(_builtin_files()[-1:], TextColumn()), []
+        return location, Shards(builtin_shards()[-1:], TextColumn()), []
     if location.startswith(streamed.PREFIX):
         stream = streamed.find_stream(location, "--val-data", reading.column)
         return stream.location, CorpusSplit(_streamed(stream, 1, False), TRAIN), []
@@ -200,10 +205,6 @@ def _streamed(stream: streamed.Stream, shards: int, holds_out: bool) -> Corpus:
 
     chars = shards * SHARD_CHARS
     return Corpus(stream.location, stream.identity, read, chars, chars, holds_out)
-
-
-def _builtin_files() -> list[File]:
-    return [File(str(path), path.stat().st_size, path) for path in sorted(builtin_folder().glob("shard_*.parquet"))]
 
 
 def _address(file: File) -> str:

@@ -1,11 +1,10 @@
 """`hf:ID[@REVISION][:CONFIG[:SPLIT]]`: a data set of the Hugging Face hub, streamed from its start."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from nanochat.config import user_path
 from nanochat.data import download
@@ -44,25 +43,13 @@ class Stream:
         datasets.disable_progress_bars()
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would call a host besides the hub
         with _explained(self.location, is_local=not self.revision):
-            for number, row in enumerate(self._rows(), 1):
+            config, split = self.config or None, self.split or "train"
+            rows = datasets.load_dataset(self.repo, config, split=split, revision=self.revision, streaming=True)
+            for number, row in enumerate(rows, 1):
                 if number == 1 and not any(map(self.column.wants, row)):  # or else all would be read to find out
                     strings = [name for name, value in row.items() if isinstance(value, str | None)]
                     raise self.column.missing(f"{self.location}, row 1", strings or list(row))
                 yield f"row {number}", decoded(row)
-
-    def _rows(self) -> Iterable[dict[str, Any]]:
-        import datasets
-
-        folder, split = user_path(self.repo) / self.config, self.split or "train"
-        if self.revision or not any((folder / name).exists() for name in ("state.json", "dataset_dict.json")):
-            return datasets.load_dataset(
-                self.repo, self.config or None, split=split, revision=self.revision, streaming=True
-            )
-        saved = datasets.load_from_disk(folder)  # `save_to_disk` wrote it, and `load_dataset` refuses those
-        splits = saved if isinstance(saved, dict) else {"train": saved}
-        if split not in splits:
-            raise UserError(f"{self.location} has no split {split}. Name one, as in hf:{folder}::{min(splits)}.")
-        return splits[split].with_format(None)
 
 
 def find_stream(location: str, flag: str, column: Columns) -> Stream:
@@ -70,6 +57,8 @@ def find_stream(location: str, flag: str, column: Columns) -> Stream:
     if not parts or location.startswith("hf://"):
         raise UserError(f"{flag} {location} must be hf:ID, hf:ID:CONFIG or hf:ID:CONFIG:SPLIT, as in hf:owner/name.")
     repo, revision, config, split = (part or "" for part in parts.groups())
+    if any((user_path(repo) / name).exists() for name in ("state.json", "dataset_dict.json")):
+        raise UserError(f"{flag} {location} was written by save_to_disk. Leave out hf:, and give only the folder.")
     if user_path(repo).is_dir():
         return Stream(str(user_path(repo)), None, config, split, column)
     if repo.startswith((".", "/", "~")) or user_path(repo).is_file():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from chats import CASES, COLUMNS, FORMS, KINDS, exchange, records, save, write_sets
@@ -246,7 +246,6 @@ values = st.recursive(
 
 
 @given(st.binary() | st.lists(values, max_size=4).map(jsonl), st.sampled_from(["jsonl", "csv", "arrow"]))
-@settings(max_examples=100)
 def test_any_bytes_give_conversations_or_a_clear_error(data, kind):
     try:
         assert all(render(BYTES, each)[0] for each in read(write(Path(f"any.{kind}"), data)))

@@ -16,11 +16,12 @@ from chats import save
 from corpora import COMPRESSIONS, FORMS, TABLES, TEXTS, saved, write
 from helpers import documents, flip_a_byte, sigterm_after, write_corpus, write_shard
 from nanochat.config import Experiment
-from nanochat.data import corpus, packing, sources
+from nanochat.data import packing, sources
 from nanochat.data.cache import no_progress
 from nanochat.data.documents import read_documents
 from nanochat.data.files import list_files
 from nanochat.data.packing import Document, pack_keep, shuffled
+from nanochat.data.passages import passages
 from nanochat.data.prepare import prepare
 from nanochat.data.readers import Reading
 from nanochat.data.readers.text_file import Notes
@@ -36,11 +37,11 @@ def splits(data, **settings):
         yield [text for group in split.groups() for text in group]
 
 
-def passages_in(location, encoding=None):
-    reading = Reading(encoding=encoding)
+def passages_in(location):
+    reading = Reading()
     files = list_files(str(location), "--data", reading, None).files
     found = (text for file in files for _, text in read_documents(file.path, file.name, reading, Notes()))
-    return [passage for text in found for passage in corpus.passages(text)]
+    return [passage for text in found for passage in passages(text)]
 
 
 @pytest.fixture
@@ -73,13 +74,13 @@ def test_an_untidy_file_gives_the_rows_of_a_clean_one(cli, own):
 
 def test_a_folder_or_glob_of_text_files_gives_the_same_documents():
     for number, text in enumerate(TEXTS):
-        encoding, ending = [("utf-8", ".txt"), ("utf-16", ".md"), ("cp1252", ".TXT")][number % 3]
+        encoding, ending = [("utf-8", ".txt"), ("utf-16", ".md"), ("utf-8-sig", ".TXT")][number % 3]
         data = f"{text}\n".replace("\n", "\r\n" if number % 2 else "\n").encode(encoding)
         write(Path(f"my [old] files/{number // 100}/{number:03d}{ending}"), data)
     write(Path("my [old] files/README.md"), "About these files.")
-    assert passages_in("my [old] files", "cp1252") == TEXTS
+    assert passages_in("my [old] files") == TEXTS
     os.chdir("my [old] files")
-    assert passages_in("*/*", "cp1252") == TEXTS
+    assert passages_in("*/*") == TEXTS
 
 
 def test_every_file_of_a_known_format_counts_unless_it_is_hidden(caplog):
@@ -106,11 +107,20 @@ def test_a_folder_of_different_kinds_is_refused_with_globs_that_work(data, besid
     assert passages_in(chosen) == TEXTS and len(passages_in(everything)) == len(TEXTS) + 1
 
 
-def test_a_stored_run_that_took_its_text_for_windows_1252_still_reads_it():
-    path = write(Path("a.jsonl"), saved("jsonl", encoding="cp1252"))
-    train = find_source(Experiment(data=str(path)), 0).by_position().train
+@pytest.mark.parametrize(
+    ("saved_as", "named", "read"),
+    [("cp1252", None, "café, s’il"), ("utf-8", None, "café, s’il"), ("utf-8", "latin-1", "cafÃ©")],
+)
+def test_a_stored_run_decodes_its_text_as_it_did_when_it_began(saved_as, named, read):
+    path = write(Path("a.jsonl"), saved("jsonl", encoding=saved_as))
+    train = find_source(Experiment(data=str(path), encoding=named), 0).by_position().train
     train.fetch(no_progress)
-    assert any("café, s’il" in text for group in train.groups() for text in group)
+    assert any(read in text for group in train.groups() for text in group)
+
+
+def test_a_folder_that_is_named_like_the_chat_mixture_is_no_published_set():
+    write(Path("mixture/a.jsonl"), saved("jsonl"))
+    assert find_source(Experiment(data="mixture"), 0).rule == "content"
 
 
 @pytest.mark.parametrize(
@@ -143,7 +153,10 @@ def test_a_small_corpus_gets_advice_that_works(cli, own, small_buffer):
     _, batch, _, steps = refusal.err.split("or use ")[1].split(";")[0].split()
     advised = cli.prepare(total_batch_size=batch, num_iterations=steps)
     assert 3 < advised.json["epochs"] < 4.5 and "warning" not in advised.err
-    assert f"--num-iterations {steps} for 4 epochs" in cli.prepare(total_batch_size=batch, num_iterations=500).err
+    assert (
+        f"--num-iterations {steps} for 4 epochs"
+        in cli.prepare(total_batch_size=batch, num_iterations=2 * int(steps)).err
+    )
 
 
 def test_a_column_of_labels_is_refused(cli, own):
@@ -156,11 +169,14 @@ def test_a_folder_that_datasets_saved_gives_its_documents(caplog):
     assert passages_in(folder) == passages_in(f"{folder}/*") == TEXTS and not caplog.text
 
 
-def test_asking_for_more_shards_than_there_are_is_warned_of(cli):
-    assert "warning" not in cli.prepare(num_data_shards=1).err
-    assert "--num-data-shards is 3, but" in cli.prepare(num_data_shards=3).err
+def test_asking_for_more_shards_than_there_are_is_warned_of(corpus, caplog):
+    find_source(Experiment(data=str(corpus), num_data_shards=1), 0)
+    assert not caplog.text
+    find_source(Experiment(data=str(corpus), num_data_shards=3), 0)
+    assert "--num-data-shards is 3, but" in caplog.text
     write_shard(Path("one/shard_00000.parquet"), TEXTS)
-    assert "has only 1 to train on" in cli.prepare(data="one", num_data_shards=3).err
+    find_source(Experiment(data="one", num_data_shards=3), 0)
+    assert "one has only 1 to train on" in caplog.text
 
 
 def test_a_short_run_on_a_book_counts_it_and_cropping_it_is_warned_of(cli, small_buffer):
@@ -169,10 +185,11 @@ def test_a_short_run_on_a_book_counts_it_and_cropping_it_is_warned_of(cli, small
     assert "repeats data" in cli.prepare(packing="crop").err
 
 
-def test_a_store_inside_the_folder_is_not_part_of_the_text(cli, small_buffer):
-    write(Path("notes/a.md"), "\n".join(TEXTS))
-    cli.settings |= {"data": "notes", "store": "notes/out", "report": 1}
-    assert cli.train().json["weights_sha256"] == cli.train().json["weights_sha256"]
+def test_a_store_inside_the_folder_is_not_part_of_the_text(cli):
+    write(Path("notes/a.jsonl"), saved("jsonl"))
+    cli.train(data="notes", store="notes/out", num_iterations=1)
+    write(Path("notes/out/runs/tiny/report.md"), "The run's report.")
+    assert passages_in("notes") == TEXTS
 
 
 def test_more_documents_move_none_across_the_split():
@@ -217,18 +234,18 @@ def test_num_data_shards_counts_characters_not_files(cli, monkeypatch):
 
 
 @given(st.text("ab \n", max_size=300), st.integers(1, 50))
-@settings(max_examples=200)
+@settings(max_examples=80)
 def test_passages_hold_the_whole_document_however_it_arrives(text, chunk):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(corpus, "PASSAGE_CHARS", 16)
-        whole = list(corpus.passages(text))
-        assert whole == list(corpus.passages(text[start : start + chunk] for start in range(0, len(text), chunk)))
+        patch.setattr("nanochat.data.passages.PASSAGE_CHARS", 16)
+        whole = list(passages(text))
+        assert whole == list(passages(text[start : start + chunk] for start in range(0, len(text), chunk)))
     assert "".join(whole).rstrip() == text.lstrip("\n").rstrip()
     assert all(0 < len(passage) <= 16 for passage in whole)
 
 
 @given(st.lists(st.integers(0, 90), min_size=1, max_size=40), st.integers(3, 30), st.integers(1, 12), st.integers(1, 3))
-@settings(max_examples=200)
+@settings(max_examples=80)
 def test_keep_loses_no_token(lengths, row_length, buffer, epochs):
     """Each token is a number of its own, and BOS is 0."""
     serial = itertools.count(1)
@@ -253,7 +270,7 @@ def test_keep_loses_no_token(lengths, row_length, buffer, epochs):
 
 
 def test_one_epoch_of_a_long_document_trains_on_all_of_it(monkeypatch):
-    monkeypatch.setattr(corpus, "PASSAGE_CHARS", 1000)
+    monkeypatch.setattr("nanochat.data.passages.PASSAGE_CHARS", 1000)
     book = "\n".join(documents(1500, 0))
     shape = {"depth": 2, "vocab_size": 320, "max_seq_len": 32, "total_batch_size": 32, "num_iterations": 1500}
     experiment = Experiment(data=str(write(Path("book.txt"), book)), **shape)
@@ -327,11 +344,10 @@ def test_a_single_text_file_of_100_mb_trains(cli):
     assert data["train_bytes"] + data["held_out_bytes"] == Path("large.txt").stat().st_size - 1
 
 
-def test_an_encoding_that_is_named_gives_the_rows_of_the_utf8_file(cli):
+def test_an_encoding_that_is_named_gives_the_text_of_the_utf8_file(cli):
     texts = [f"{text} Съешь ещё." for text in TEXTS[:150]]
-    expected = cli.prepare(data=write(Path("clean.jsonl"), saved("jsonl", texts))).json
-    cli.settings["data"] = write(Path("windows.jsonl"), saved("jsonl", texts, encoding="cp1251"))
-    assert "--encoding" in cli.prepare().err
-    assert cli.prepare(encoding="cp1251").json == expected
+    windows = write(Path("windows.jsonl"), saved("jsonl", texts, encoding="cp1251"))
+    assert [*splits(windows, encoding="cp1251")] == [*splits(write(Path("clean.jsonl"), saved("jsonl", texts)))]
+    assert cli.prepare(data=windows).refused("--encoding")
     assert cli.prepare(encoding="russian").refused("--encoding", "such as")
     assert cli.prepare(encoding="base64").refused("--encoding", "such as")

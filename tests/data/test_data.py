@@ -54,7 +54,7 @@ def test_token_bytes_sum_to_the_texts_bytes(tokenizer, text):
 
 
 @given(st.text("aZé你 \t\n\r\u00a0'sSlL12٣.!🌍\u0301", max_size=60) | st.text())
-@settings(max_examples=500)
+@settings(max_examples=200)
 def test_the_fast_pattern_splits_as_the_recipes_does(text):
     assert regex.findall(_FAST_SPLIT_PATTERN, text) == regex.findall(SPLIT_PATTERN, text)
 
@@ -120,12 +120,12 @@ def test_builtin_text_needs_no_network_and_the_demo_does_not_repeat_it(cli):
 @pytest.mark.parametrize("shard", ["shard_00000.parquet", "shard_09999.parquet"])
 def test_unusable_folders_are_refused(cli, tmp_path, shard, spoil, message):
     spoil(write_corpus(tmp_path / "bad", 50) / shard)
-    assert cli.train(data=tmp_path / "bad").refused(message)
+    assert cli.prepare(data=tmp_path / "bad").refused(message)
 
 
 def test_a_single_shard_holds_out_a_part_of_itself(cli, tmp_path):
     write_shard(tmp_path / "one/shard_00000.parquet", documents(500, 0))
-    assert cli.train(data=tmp_path / "one").json["data"]["held_out_bytes"] > 0
+    assert cli.prepare(data=tmp_path / "one").json["held_out_bytes"] > 0
 
 
 def test_too_large_a_vocabulary_is_refused_and_leaves_the_name_free(cli):

@@ -41,8 +41,8 @@ def edit(monkeypatch):
         ("text/conversation.py", "EDIT = 1", {"chat-rows"}),
         ("data/packing.py", "EDIT = 1", CACHES - {"corpora"}),
         ("text/tokenizer.py", "EDIT = 1", CACHES - {"corpora"}),
-        ("data/markers.py", "EDIT = 1", CACHES),
-        ("data/markers.py", "# a comment", set()),
+        ("data/documents.py", "EDIT = 1", CACHES),
+        ("data/documents.py", "# a comment", set()),
         ("model/gpt.py", "EDIT = 1", set()),
     ],
 )

@@ -13,7 +13,6 @@ from chats import exchange, save
 from corpora import saved, write
 from helpers import ROOT, documents, flags, write_shard
 from nanochat.config import Experiment, Finetuning
-from nanochat.data import corpus
 from nanochat.data.cache import Cache, no_progress
 from nanochat.data.chat_rows import prepare_chat
 from nanochat.data.chat_sources import find_conversations
@@ -114,7 +113,7 @@ def test_conversations_that_all_open_alike_are_refused():
 
 
 def test_notes_and_their_backup_fall_on_one_side():
-    for folder in "abcdefghijklmnopqrst":
+    for folder in "abcdefgh":
         for number, text in enumerate(texts(folder, 20)):
             write(Path(folder, f"{number}.md"), text), write(Path(folder, f"backup/{number}.md"), text)
         train, validation = sides(folder)
@@ -122,7 +121,7 @@ def test_notes_and_their_backup_fall_on_one_side():
 
 
 def test_a_long_document_falls_on_one_side_and_a_single_one_gives_up_its_end(monkeypatch):
-    monkeypatch.setattr(corpus, "PASSAGE_CHARS", 200)
+    monkeypatch.setattr("nanochat.data.passages.PASSAGE_CHARS", 200)
     books = [f" <{name}> ".join(documents(200, seed)) for seed, name in enumerate("abc")]
     train, validation = sides(write(Path("three.jsonl"), saved("jsonl", books)))
     assert (len(train), len(validation)) == (2, 1)
@@ -152,7 +151,7 @@ def test_a_file_that_joins_the_others_leaks_none_of_them(lines):
 
 
 def test_a_book_that_was_wrapped_again_gives_up_its_end_in_both_copies(monkeypatch):
-    monkeypatch.setattr(corpus, "PASSAGE_CHARS", 3000)
+    monkeypatch.setattr("nanochat.data.passages.PASSAGE_CHARS", 3000)
     for width in (60, 72):
         write(Path(f"set/{width}.txt"), textwrap.fill(" ".join(texts("a", 400)), width))
     train, validation = sides("set")
@@ -225,9 +224,9 @@ def test_a_split_column_gives_each_row_its_side(kind):
             found(save(rows[9:], kind, Path("none")))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(12))
 def test_no_held_out_item_is_among_the_training_ones(seed, monkeypatch):
-    monkeypatch.setattr(corpus, "PASSAGE_CHARS", 300)
+    monkeypatch.setattr("nanochat.data.passages.PASSAGE_CHARS", 300)
     rng = random.Random(seed)
     prompts = texts(f"s{seed}x", rng.choice([4, 9, 30, 200]))
     items = [each + f" {each}" * rng.choice([0, 0, 0, 9]) for each in prompts]

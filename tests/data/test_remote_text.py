@@ -91,8 +91,9 @@ def test_a_folder_from_save_to_disk_is_read_and_a_wrong_path_is_not_blamed_on_th
 
     texts = Dataset.from_dict({"text": TEXTS})
     texts.save_to_disk("one"), DatasetDict(train=texts, test=texts.select([0])).save_to_disk("splits")
-    assert cli.prepare(data="hf:one").json == cli.prepare(data="hf:splits").json == expected
-    assert cli.prepare(data="hf:splits::dev").refused("no split dev", "::test")
+    for folder in ("one", "splits"):
+        assert cli.prepare(data=f"hf:{folder}").refused("save_to_disk", "Leave out hf:")
+        assert cli.prepare(data=folder).json == expected
     assert cli.prepare(data="hf:./absent").refused("no folder")
 
 

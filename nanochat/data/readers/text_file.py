@@ -1,6 +1,5 @@
 """A file's characters, whatever its compression, encoding and line ends."""
 
-import codecs
 import io
 import json
 import logging
@@ -91,8 +90,8 @@ class TextFile:
 
     source: Path | bytes
     name: str
-    encoding: str | None = None  # if it is not Unicode; this is never guessed
-    remedy: str = "save the file as UTF-8, or give --encoding (Windows in Western languages writes cp1252)"
+    encoding: str | None = None  # without it, UTF-8, UTF-16 or UTF-32
+    remedy: str = "save the file as UTF-8, or give --encoding if all your files have the same, such as cp1252"
 
     def error(self, line: int, message: str) -> UserError:
         return UserError(f"{self.name}, line {line}: {message}")
@@ -111,10 +110,7 @@ class TextFile:
     def _pieces(self, read: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
         line = 1
         with open_bytes(self.source, self.name) as raw:
-            encoding: str = json.detect_encoding(raw.peek(4))  # UTF-8, UTF-16 or UTF-32
-            if self.encoding and encoding == "utf-8" and not self._is_utf8():
-                encoding = self.encoding
-            file = io.TextIOWrapper(raw, encoding, "surrogateescape")
+            file = io.TextIOWrapper(raw, self.encoding or json.detect_encoding(raw.peek(4)), "surrogateescape")
             try:
                 while text := read(file):
                     text.isascii() or text.encode()  # raises at a byte that was escaped, so that its line is known
@@ -125,13 +121,4 @@ class TextFile:
                     yield text
             except UnicodeError as error:
                 line += text.count("\n", 0, error.start) if isinstance(error, UnicodeEncodeError) else 0
-                raise self.error(line, f"it is not valid {encoding}. Mend that line, or {self.remedy}.") from error
-
-    def _is_utf8(self) -> bool:
-        """And more than ASCII. One --encoding serves all of a run's files, and must not garble these."""
-        with open_bytes(self.source, self.name) as raw:
-            chunks = codecs.iterdecode(iter(lambda: raw.read(CHUNK_CHARS), b""), "utf-8")
-            try:
-                return sum(not chunk.isascii() for chunk in chunks) > 0
-            except UnicodeDecodeError:
-                return False
+                raise self.error(line, f"it is not valid {file.encoding}. Mend that line, or {self.remedy}.") from error
