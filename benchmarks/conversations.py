@@ -19,8 +19,8 @@ import pyarrow.parquet as pq
 
 from nanochat.config import Finetuning, usable_cores
 from nanochat.data.cache import Cache, no_progress
-from nanochat.data.chat_rows import prepare_chat
-from nanochat.data.chat_sources import find_conversations
+from nanochat.data.chat.rows import prepare_chat
+from nanochat.data.chat.sources import find_conversations
 from nanochat.text.tokenizer import Tokenizer
 
 

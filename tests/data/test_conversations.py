@@ -15,10 +15,11 @@ from chats import CASES, COLUMNS, FORMS, KINDS, exchange, records, save, write_s
 from corpora import write
 from helpers import documents
 from nanochat.config import Finetuning
-from nanochat.data import chat_sets, packing
+from nanochat.data import packing
 from nanochat.data.cache import Cache, no_progress
-from nanochat.data.chat_rows import pack_whole, prepare_chat
-from nanochat.data.chat_sources import find_conversations
+from nanochat.data.chat import sets
+from nanochat.data.chat.rows import pack_whole, prepare_chat
+from nanochat.data.chat.sources import find_conversations
 from nanochat.data.readers.text_file import Notes
 from nanochat.errors import UserError
 from nanochat.text.conversation import checked, render
@@ -279,5 +280,5 @@ def test_the_rows_are_those_that_the_first_release_packed(cores, monkeypatch):
 def test_a_public_set_is_read_from_the_files_that_datasets_keeps():
     rows = [{"messages": TURNS[0]}, {"messages": TURNS[0][:1] + TURNS[0]}]
     save(rows, "parquet", Path("set/train")), save(rows[:1], "parquet", Path("set/test"))
-    files = chat_sets.set_files((str(Path("set").absolute()), "default"), "train", None)
-    assert list(chat_sets.set_conversations(chat_sets.SMOLTALK, files)) == [TURNS[0], None]
+    files = sets.set_files((str(Path("set").absolute()), "default"), "train", None)
+    assert list(sets.set_conversations(sets.SMOLTALK, files)) == [TURNS[0], None]

@@ -8,10 +8,11 @@ from chats import conversations
 from corpora import saved, write
 from helpers import flags, sigterm_after
 from nanochat.config import Experiment, Finetuning
-from nanochat.data import cache, chat_rows, packing
+from nanochat.data import cache, packing
 from nanochat.data.cache import no_progress
-from nanochat.data.chat_rows import prepare_chat
-from nanochat.data.chat_sources import find_conversations
+from nanochat.data.chat import rows as chat_rows
+from nanochat.data.chat.rows import prepare_chat
+from nanochat.data.chat.sources import find_conversations
 from nanochat.data.packing import Row
 from nanochat.data.prepare import prepare
 from nanochat.data.sources import find_source

@@ -14,8 +14,8 @@ from corpora import saved, write
 from helpers import ROOT, documents, flags, write_shard
 from nanochat.config import Experiment, Finetuning
 from nanochat.data.cache import Cache, no_progress
-from nanochat.data.chat_rows import prepare_chat
-from nanochat.data.chat_sources import find_conversations
+from nanochat.data.chat.rows import prepare_chat
+from nanochat.data.chat.sources import find_conversations
 from nanochat.data.rows import NOT_A_TARGET
 from nanochat.data.sources import find_source
 from nanochat.errors import UserError

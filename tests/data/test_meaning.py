@@ -13,8 +13,8 @@ from corpora import write
 from helpers import documents
 from nanochat.config import Experiment, Finetuning
 from nanochat.data.cache import Cache, no_progress
-from nanochat.data.chat_rows import prepare_chat
-from nanochat.data.chat_sources import find_conversations
+from nanochat.data.chat.rows import prepare_chat
+from nanochat.data.chat.sources import find_conversations
 from nanochat.data.documents import read_documents
 from nanochat.data.readers import Reading, text_file
 from nanochat.data.readers.text_file import Notes

@@ -1,5 +1,8 @@
 """Which fields of a record make which part of a conversation: the usual names, and `--columns`."""
 
+import ast
+import json
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,8 +10,8 @@ from functools import cached_property
 from typing import Any
 
 from nanochat.config import comma_list
-from nanochat.data.chat_values import as_lines
 from nanochat.data.readers.columns import NOT_DATA, Columns, is_null, listed, plain
+from nanochat.data.readers.text_file import check_values
 from nanochat.errors import UserError
 
 # The parts of a record and of a turn, each with the names that it goes by. The first that a record has is taken.
@@ -27,6 +30,10 @@ _OF_A_TURN = {
     "weight": ("weight", "loss", "train", "training"),
 }
 _PARTS = OF_A_RECORD | _OF_A_TURN | {"ignore": ()}
+
+_LONGEST_PYTHON_CELL = 2**20  # its syntax tree takes a hundred times as much
+_NESTED = re.compile(r"\s*\[\s*[\[{]")
+_ITEM_END = re.compile(r"""('(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?|\})(\s+(?=['"{]))?""")
 
 
 @dataclass(frozen=True)
@@ -147,3 +154,50 @@ def no_conversation(names: Sequence[str]) -> str:
         f"there are no messages, nor a prompt with a response as text, among {listed(names) or 'its fields'}. "
         "If they go by other names, give --columns, as in prompt=query,response=reply"
     )
+
+
+# What a field's value stands for, whichever format it was saved in. Each function gives None for another kind.
+
+
+def as_text(value: Any) -> str | None:
+    """A number is what it would be in a CSV file."""
+    return str(value) if type(value) in (str, int, float) else None
+
+
+def as_lines(value: Any) -> str:
+    """A list with an item on each line, and an object with a name before each."""
+    if isinstance(value, dict):
+        return "\n".join(f"{name.strip()}: {as_lines(member)}" for name, member in value.items() if has_value(member))
+    return "\n".join(map(as_lines, value)) if isinstance(value, list) else str(value)
+
+
+def has_value(value: Any) -> bool:
+    return not is_null(value) and value not in ("", [], {})
+
+
+def as_text_or_list(value: Any) -> Any:
+    return value if isinstance(value, list) else str(value) if isinstance(value, bool) else as_text(value)
+
+
+def as_list(value: Any) -> list[Any] | None:
+    """Raises ValueError for text that can only be meant as a list of turns, and is broken."""
+    if isinstance(value, str) and (found := list_in(value)) is None and _NESTED.match(value):
+        raise ValueError("a list of turns is not JSON. Write the column with json.dumps")
+    return found if isinstance(value, str) else value if isinstance(value, list) else None
+
+
+def list_in(cell: str) -> list[Any] | None:
+    """A cell of a table holds one as JSON, or as pandas prints a list or an array."""
+    if cell.lstrip().startswith("["):
+        check_values(cell, "A list of turns")
+        for parse in (json.loads, _as_printed)[: 1 + (len(cell) < _LONGEST_PYTHON_CELL)]:
+            try:
+                return found if isinstance(found := parse(cell.strip()), list) else None
+            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                continue
+    return None
+
+
+def _as_printed(cell: str) -> Any:
+    """An array has no commas between its items."""
+    return ast.literal_eval(_ITEM_END.sub(lambda match: match[1] + "," * bool(match[2]), cell))

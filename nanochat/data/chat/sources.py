@@ -7,9 +7,10 @@ from functools import partial
 from itertools import islice
 
 from nanochat.config import Finetuning, user_path
-from nanochat.data import chat_sets, streamed
-from nanochat.data.chat_cleaning import Conversation, conversation_in
-from nanochat.data.chat_columns import ChatColumns
+from nanochat.data import streamed
+from nanochat.data.chat import sets
+from nanochat.data.chat.cleaning import Conversation, conversation_in
+from nanochat.data.chat.columns import ChatColumns
 from nanochat.data.files import File, OpenBucket, list_files, local_file, unchanged
 from nanochat.data.holdout import VALIDATION
 from nanochat.data.marks import by_name, side_of
@@ -40,14 +41,14 @@ class ChatSource:
 
     def conversations(self, notes: Notes) -> Conversations:
         """Those to train on."""
-        for name, split, _ in chat_sets.MIXTURE:
-            files = chat_sets.set_files(name, split, self.settings.chat_sets)
-            yield from ((name[0], each) for each in chat_sets.set_conversations(name, files))
+        for name, split, _ in sets.MIXTURE:
+            files = sets.set_files(name, split, self.settings.chat_sets)
+            yield from ((name[0], each) for each in sets.set_conversations(name, files))
 
     def check(self) -> None:
         """Raise what preparing would, without the need for a tokenizer."""
-        for name, split, *_ in (*chat_sets.MIXTURE, *chat_sets.MIXTURE_VALIDATION):
-            next(chat_sets.set_records(chat_sets.set_files(name, split, self.settings.chat_sets)), None)
+        for name, split, *_ in (*sets.MIXTURE, *sets.MIXTURE_VALIDATION):
+            next(sets.set_records(sets.set_files(name, split, self.settings.chat_sets)), None)
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def find_conversations(
     if data == MIXTURE:
         if columns.mapped:
             raise UserError("--columns is for your own conversations. Give --data, or leave it out.")
-        return ChatSource(MIXTURE, fingerprint(chat_sets.MIXTURE, chat_sets.MIXTURE_VALIDATION), settings)
+        return ChatSource(MIXTURE, fingerprint(sets.MIXTURE, sets.MIXTURE_VALIDATION), settings)
     mapped, reading = [columns.mapped] if columns.mapped else [], Reading(columns, settings.encoding, literal)
     again = partial(find_conversations, settings, open_bucket, True)
     if data.startswith(streamed.PREFIX):

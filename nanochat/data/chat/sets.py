@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nanochat.config import user_path
-from nanochat.data.chat_columns import ChatColumns
-from nanochat.data.chat_forms import exchange
+from nanochat.data.chat.columns import ChatColumns
+from nanochat.data.chat.forms import exchange
 from nanochat.data.files import File, local_file
 from nanochat.data.readers import Reading, read_records
 from nanochat.data.readers.text_file import Notes

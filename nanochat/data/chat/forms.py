@@ -3,8 +3,17 @@
 from itertools import cycle
 from typing import Any
 
-from nanochat.data.chat_columns import OF_A_RECORD, ChatColumns, Fields, no_conversation
-from nanochat.data.chat_values import as_lines, as_list, as_text, as_text_or_list, list_in
+from nanochat.data.chat.columns import (
+    OF_A_RECORD,
+    ChatColumns,
+    Fields,
+    as_lines,
+    as_list,
+    as_text,
+    as_text_or_list,
+    list_in,
+    no_conversation,
+)
 from nanochat.data.readers.columns import Unreadable, plain
 from nanochat.text.conversation import Message
 

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from nanochat.data.chat_columns import ChatColumns
-from nanochat.data.chat_forms import ChatRecord
-from nanochat.data.chat_values import has_value
+from nanochat.data.chat.columns import ChatColumns, has_value
+from nanochat.data.chat.forms import ChatRecord
 from nanochat.data.copies import key_of
 from nanochat.data.documents import without_markers
 from nanochat.data.marks import left_out_by, rejection

@@ -18,10 +18,11 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 from nanochat.config import home, user_path
-from nanochat.data import chat_sets, holdout, rows
+from nanochat.data import holdout, rows
 from nanochat.data.cache import Cache, Progress, entry_name
-from nanochat.data.chat_cleaning import Conversation
-from nanochat.data.chat_sources import MIXTURE, ChatSource, OwnSource
+from nanochat.data.chat import sets
+from nanochat.data.chat.cleaning import Conversation
+from nanochat.data.chat.sources import MIXTURE, ChatSource, OwnSource
 from nanochat.data.holdout import (
     BY_CONTENT,
     BY_POSITION,
@@ -228,10 +229,10 @@ def _split_own(source: OwnSource, spool: _Spool, notes: Notes, rule: str, seen: 
 
 def _split_mixture(mirror: str | None, spool: _Spool) -> tuple[Numbers, Numbers]:
     train, validation = array("I"), array("I")
-    sets = [(name, split, 0) for name, split in chat_sets.MIXTURE_VALIDATION] + list(chat_sets.MIXTURE)
-    found = [chat_sets.set_files(name, split, mirror) for name, split, _ in sets]  # all, before any is tokenized
-    for (name, _, times), files in zip(sets, found, strict=True):
-        conversations = islice(chat_sets.set_conversations(name, files), None if times else MOST_CONVERSATIONS)
+    parts = [(name, split, 0) for name, split in sets.MIXTURE_VALIDATION] + list(sets.MIXTURE)
+    found = [sets.set_files(name, split, mirror) for name, split, _ in parts]  # all, before any is tokenized
+    for (name, _, times), files in zip(parts, found, strict=True):
+        conversations = islice(sets.set_conversations(name, files), None if times else MOST_CONVERSATIONS)
         marked = ((Conversation(each) if each else None, TRAIN) for each in conversations)
         numbers = spool.add(marked, name[0], sum(file.size for file in files))
         (train if times else validation).extend(numbers * max(times, 1))
