@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from nanochat.config import Sampling
 from nanochat.data.cache import Progress
-from nanochat.data.chat_sets import GSM8K, MMLU, Record, multiple_choice, set_files, set_records
+from nanochat.data.chat.sets import GSM8K, MMLU, Record, multiple_choice, set_files, set_records
 from nanochat.evals.core.prompts import Candidate
 from nanochat.evals.core.scorer import score
 from nanochat.model.generate import complete

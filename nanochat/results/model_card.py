@@ -5,8 +5,8 @@ from pathlib import PurePosixPath
 
 import yaml
 
-from nanochat.data.chat_sets import MIXTURE as MIXED_SETS
-from nanochat.data.chat_sources import MIXTURE
+from nanochat.data.chat.sets import MIXTURE as MIXED_SETS
+from nanochat.data.chat.sources import MIXTURE
 from nanochat.data.shards import NAMED_SETS
 from nanochat.data.sources import BUILTIN
 from nanochat.results.core_results import chat_scores, core_headline, core_results

@@ -5,8 +5,8 @@ from typing import Any
 from costs.ledger import dollars as cost_of
 from costs.ledger import total
 from nanochat.config import AUTO, NEVER, Execution, Finetuning, as_flags, flag, read_fields
-from nanochat.data.chat_sets import set_files, set_records
-from nanochat.data.chat_sources import find_conversations
+from nanochat.data.chat.sets import set_files, set_records
+from nanochat.data.chat.sources import find_conversations
 from nanochat.data.sources import is_local
 from nanochat.device.processes import run_child
 from nanochat.errors import BudgetReached, Exit

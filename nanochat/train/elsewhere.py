@@ -8,8 +8,8 @@ from typing import Any
 from nanochat.config import Execution
 from nanochat.data.holdout import split_rule
 from nanochat.errors import UserError
+from nanochat.export.from_hugging_face import TrainedExport, read_export
 from nanochat.export.imported_run import Imported
-from nanochat.export.returning import Returned, read_returned
 from nanochat.model.probe import probe, seeded_probe
 from nanochat.store.provenance import model_code_sha256
 from nanochat.train.branch import origin_at, take_over_keys
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def trained_elsewhere(folder: Path, execution: Execution, is_chat: bool | None, trust_code: bool) -> Imported:
     """It has its parent's settings and held-out text, so that `eval` scores the two alike."""
-    returned = read_returned(folder, trust_code)
+    returned = read_export(folder, trust_code)
     model, before, origin = returned.model, returned.meta, _find_origin(returned, execution)
     experiment = origin.checkpoint.meta()["experiment"] if origin and origin.checkpoint else before["experiment"]
     base = {"base_run": before["run"], "base_id": origin.parent["id"] if origin else ""}
@@ -41,7 +41,7 @@ def trained_elsewhere(folder: Path, execution: Execution, is_chat: bool | None, 
     return Imported(model.state_dict(), returned.tokenizer, meta, record)
 
 
-def _find_origin(returned: Returned, execution: Execution) -> Origin | None:
+def _find_origin(returned: TrainedExport, execution: Execution) -> Origin | None:
     exported = f"{returned.meta['run']}@{returned.meta['step']}"
     name = execution.from_ or exported
     try:

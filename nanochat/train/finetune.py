@@ -7,8 +7,8 @@ from typing import cast
 
 from nanochat.config import AUTO, NEVER, Execution, Experiment, read_fields
 from nanochat.data.cache import Cache, Progress, no_progress
-from nanochat.data.chat_rows import ChatData, prepare_chat, rows_identity
-from nanochat.data.chat_sources import ChatSource
+from nanochat.data.chat.rows import ChatData, prepare_chat, rows_identity
+from nanochat.data.chat.sources import ChatSource
 from nanochat.data.prepare import Data
 from nanochat.device.ranks import Ranks
 from nanochat.device.runtime import choose_runtime

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from nanochat.config import Execution, Finetuning
-from nanochat.data.chat_sources import MIXTURE, find_conversations
+from nanochat.data.chat.sources import MIXTURE, find_conversations
 from nanochat.data.readers.text_file import Notes
 from nanochat.data.sources import is_local
 from nanochat.device.ranks import Ranks

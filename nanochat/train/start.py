@@ -4,7 +4,7 @@ import logging
 from dataclasses import asdict
 from functools import partial
 
-from nanochat.data.chat_rows import ChatData
+from nanochat.data.chat.rows import ChatData
 from nanochat.data.prepare import Data
 from nanochat.device.context import RankContext
 from nanochat.errors import UserError, first_line

@@ -147,7 +147,8 @@ def test_a_tsv_is_quoted_as_a_whole_or_not_at_all(header):
 def test_text_that_is_not_unicode_is_refused_until_its_encoding_is_named(encoding, text):
     with pytest.raises(UserError, match=r"a\.csv, line 2: it is not valid utf-8.*--encoding"):
         read("a.csv", saved("csv", [text], encoding=encoding))
-    assert read("a.csv", saved("csv", [text], encoding=encoding), encoding=encoding) == [text]
+    for saved_as in (encoding, "utf-8", "utf-8-sig", "utf-16"):  # a folder may hold them all
+        assert read("a.csv", saved("csv", [text], encoding=saved_as), encoding=encoding) == [text]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "utf-32-be"])

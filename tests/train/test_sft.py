@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from chats import CASES, COLUMNS, FORMS, KINDS, conversations, exchange, records, save, write_sets
 from helpers import after_each_step, documents, flags, sigterm_after
 from models import lively_model
-from nanochat.data import chat_rows
-from nanochat.data.chat_sets import GSM8K, set_conversation
+from nanochat.data.chat import rows as chat_rows
+from nanochat.data.chat.sets import GSM8K, set_conversation
 from nanochat.evals.chat_tasks import final_number
 from nanochat.model.loss import IGNORE
 from nanochat.text.tokenizer import Tokenizer

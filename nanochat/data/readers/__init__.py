@@ -1,7 +1,5 @@
 """From a file as people save it to its records. Whatever is wrong with a file becomes a UserError."""
 
-import codecs
-from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
@@ -10,7 +8,6 @@ from nanochat.data.readers.delimited import read_csv
 from nanochat.data.readers.json_values import read_json
 from nanochat.data.readers.tables import read_table
 from nanochat.data.readers.text_file import Notes, TextFile
-from nanochat.errors import UserError
 
 TEXT, JSONL, PARQUET, ARROW = "text", "jsonl", "parquet", "arrow"
 FORMATS = {
@@ -35,15 +32,11 @@ class Reading:
     literal: bool = False  # for a stored run that was split by position: no mark or marker is heeded
 
     def text_file(self, path: Path, name: str) -> TextFile:
-        if not self.literal:
-            is_utf8 = self.encoding and codecs.lookup(self.encoding).name == "utf-8"
-            return TextFile(path, name, "utf-8-sig" if is_utf8 else self.encoding)  # with or without a byte-order mark
-        try:
-            deque(TextFile(path, name, self.encoding).chunks(), 0)
-        except UserError as error:
-            if isinstance(error.__cause__, UnicodeError):  # those runs took what is not Unicode for Windows-1252
-                return TextFile(path, name, self.encoding or "cp1252")
-        return TextFile(path, name, self.encoding)
+        """One --encoding serves all of a run's files, and must not garble those that are Unicode."""
+        if self.literal and self.encoding:  # those runs applied it to every file, and otherwise assumed Windows-1252
+            return TextFile(path, name, self.encoding)
+        file, other = TextFile(path, name), "cp1252" if self.literal else self.encoding
+        return TextFile(path, name, other) if other and not file.is_unicode() else file
 
 
 def format_of(name: str) -> str | None:

@@ -1,5 +1,6 @@
 """A file's characters, whatever its compression, encoding and line ends."""
 
+import codecs
 import io
 import json
 import logging
@@ -91,7 +92,7 @@ class TextFile:
     source: Path | bytes
     name: str
     encoding: str | None = None  # without it, UTF-8, UTF-16 or UTF-32
-    remedy: str = "save the file as UTF-8, or give --encoding if all your files have the same, such as cp1252"
+    remedy: str = "save the file as UTF-8, or give --encoding (Windows in Western languages writes cp1252)"
 
     def error(self, line: int, message: str) -> UserError:
         return UserError(f"{self.name}, line {line}: {message}")
@@ -106,6 +107,17 @@ class TextFile:
             if len(line) > MAX_RECORD_VALUES:
                 check_values(line, f"{self.name}, line {number}", ",;\t|")
             yield line
+
+    def is_unicode(self) -> bool:
+        """Plain ASCII does not count, since some other encodings look like it."""
+        with open_bytes(self.source, self.name) as raw:
+            if json.detect_encoding(raw.peek(4)) != "utf-8":
+                return True
+            chunks = codecs.iterdecode(iter(lambda: raw.read(CHUNK_CHARS), b""), "utf-8")
+            try:
+                return sum(not chunk.isascii() for chunk in chunks) > 0
+            except UnicodeDecodeError:
+                return False
 
     def _pieces(self, read: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
         line = 1
