@@ -25,11 +25,11 @@ class WrittenRun:
         record |= {"experiment": asdict(experiment) | {"first_step": first_step}, "plan": asdict(make_plan(experiment))}
         self.run.create(created=self.now + 4, source="text", **record)
 
-    def attempt(self, price=36):
+    def attempt(self, price=36, **how):
         """As far as preparing its data."""
         billing = dict.fromkeys(("cloud", "instance_type", "zone", "market", "on_demand_per_hour", "price_source"))
         billing |= {"price_per_hour": price, "nodes": 1, "price_per_gb": 0.0, "since": self.now}
-        execution = Execution(run_name=self.run.name, store=self.run.store.uri, report=False)
+        execution = Execution(run_name=self.run.name, store=self.run.store.uri, report=False, **how)
         self.number, self.events = self.run.claim_attempt(**attempt_info(self.now, execution, billing=billing)), []
         return self.add("phase", SETUP_S, name="data")
 

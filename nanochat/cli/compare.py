@@ -23,9 +23,7 @@ from nanochat.tracking.terminal import Terminal
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="runs, or patterns such as 'lr-*'; by default all")
-    parser.add_argument(
-        "--baseline", metavar="NAME", help="a run of the baseline group, or its label; by default the oldest"
-    )
+    parser.add_argument("--baseline", metavar="NAME", help="a run of its group, or its label; by default the oldest")
     parser.add_argument("--ignore", default="", metavar="A,B", help="code, or settings, that should not split a group")
     parser.add_argument("--csv", metavar="FILE", help="also write the table here")
     parser.add_argument("--plot", metavar="FILE.png", help="also plot val_bpb against dollars")
@@ -52,9 +50,8 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
 
     base = [group_of(each) for each in summaries if each["name"] == arguments.baseline]
     named = [each for each in summaries if any(matches(each, p) for p in arguments.names or ["*"])]
-    result = compare(
-        [each for each in summaries if each in named or group_of(each) in base], arguments.baseline, ignore
-    )
+    chosen = [each for each in summaries if each in named or group_of(each) in base]
+    result = compare(chosen, arguments.baseline, ignore)
     if not arguments.json:
         print_comparison(result, terminal)
     if arguments.csv:

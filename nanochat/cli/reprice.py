@@ -56,9 +56,8 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
         refresh_report(branch, child)
         repriced[child.record["id"]] = child
     after = summarize(history)
-    terminal.say(
-        f"{run.name}: {dollars(before['cost_usd'])} is now {dollars(after['cost_usd'])}. `nanochat sync` tells MLflow."
-    )
+    change = f"{dollars(before['cost_usd'])} is now {dollars(after['cost_usd'])}"
+    terminal.say(f"{run.name}: {change}. `nanochat sync` tells MLflow.")
     return after
 
 

@@ -8,7 +8,7 @@ from nanochat.cli.flags import add_store
 from nanochat.results.core_results import is_partial
 from nanochat.results.figures import dollars, duration, figure
 from nanochat.results.index import all_summaries
-from nanochat.results.summary import Summary
+from nanochat.results.summary import Summary, last_active
 from nanochat.store.locations import open_store
 from nanochat.tracking.terminal import Terminal
 
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
     store = open_store(arguments.store)
-    summaries = [each for each in all_summaries(store) if _last_active(each) >= arguments.since]
+    summaries = [each for each in all_summaries(store) if last_active(each) >= arguments.since]
     costs = [each["cost_usd"] for each in summaries if each["attempts"]]
     known, unpriced = sum(filter(None, costs), 0.0), costs.count(None)
     if not summaries:
@@ -38,10 +38,6 @@ def _date(text: str) -> float:
         return datetime.fromisoformat(text).timestamp()
     except (ValueError, OverflowError) as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not a date like 2026-01-31") from error
-
-
-def _last_active(summary: Summary) -> float:
-    return max((each["billing"]["since"] + each["wall_s"] for each in summary["attempts"]), default=summary["created"])
 
 
 def _row(summary: Summary) -> list[str]:

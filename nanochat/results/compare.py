@@ -11,14 +11,12 @@ from costs.ledger import total
 from nanochat.config import HORIZON, Experiment
 from nanochat.data.holdout import BY_POSITION, split_rule
 from nanochat.errors import UserError
-from nanochat.results.core_results import CORE_TASKS, core_basis
-from nanochat.results.multiplier import Multiplier, Outcome, multiplier
+from nanochat.results.core_results import core_basis, thoroughness
 from nanochat.results.summary import Summary, trained_attempts
-from nanochat.results.verdict import ALPHA, Verdict, judge
+from nanochat.results.verdict import ALPHA, Multiplier, Outcome, Verdict, judge, multiplier
 from nanochat.store.records import Settings
 from nanochat.store.storage import fingerprint
 
-MEASURES: Final = ("val_bpb", "core", "wall_s", "cost_usd", "training_s", "training_usd", "one_off_usd")
 SIZES: Final = ("params", "tokens", "flops")
 DOCUMENT_BYTES, DOCUMENT_SPREAD = 2000, 0.2  # assumed: a document's size, and how much its val_bpb varies, as a share
 LENGTH: Final = (*HORIZON, "num_data_shards")
@@ -36,6 +34,7 @@ class Group(TypedDict, total=False):
     label: str
     settings: Settings
     runs: list[str]
+    seeds: list[str]
     val_rows_sha256: str | None
     split: str  # the rule that held those rows out
     on_frontier: bool
@@ -53,14 +52,13 @@ class Group(TypedDict, total=False):
     flops: int
     multiplier: Multiplier | None
     comparable: bool
-    difference: float | None
-    difference_interval: float | None  # half its width
-    paired: bool
-    p_value: float | None
-    verdict: str
-    more_seeds: int | None  # that would probably settle it, if the difference is what it seems
     compute_ratio: float  # its FLOPs over the baseline's
-    seeds: list[str]
+    verdict: str  # and the other fields of a Verdict
+    difference: float | None
+    difference_interval: float | None
+    p_value: float | None
+    paired: bool
+    more_seeds: int | None
 
 
 class Comparison(TypedDict):
@@ -78,83 +76,67 @@ def compare(
     `code_names` has, by run, what to call its code.
     """
     left_out = {run["name"]: reason for run in summaries if (reason := why_unusable(run))}
-    usable = [run for run in summaries if run["name"] not in left_out]
-    fullest = max((_core_protocol(run) for run in usable), default=())
-
-    def identity(run: Summary) -> Settings:
-        recipe = {name: value for name, value in recipe_of(run).items() if name not in ignore}
-        if "lr_frac" in recipe and "num_iterations" in recipe:  # a seed changes the packing, and so an epoch's steps
-            steps = recipe["num_iterations"]
-            lengths.append(next((each for each in lengths if abs(each - steps) <= 1 + steps / 200), steps))
-            recipe["num_iterations"] = lengths[-1]
-        return recipe
-
-    lengths, repeats = list[int](), dict[str | None, str]()
-
-    # How a run executed tells groups apart only if that is what was varied: some seed was run in two ways.
-    ways = defaultdict(set)
-    for run in usable:
-        ways[str(identity(run)), _seed(run)].add(str(_execution(run)))
-    by_execution = any(len(each) > 1 for each in ways.values())
-    grouped = defaultdict[tuple[tuple[str, Any], ...], dict[str, Summary]](dict)
-    for run in usable:
-        key = tuple((identity(run) | (_execution(run) if by_execution else {})).items())
-        if (first := grouped[key].setdefault(_seed(run), run)) is not run:
-            repeats[run["name"]] = first["name"]
-            left_out[run["name"]] = f"it repeats the settings and seed of {first['name']}"
-    if not grouped:
+    usable = {run["name"]: run for run in summaries if run["name"] not in left_out}
+    if not usable:
         raise UserError("There is no finished run with a final val_bpb to compare. `nanochat runs` lists the runs.")
 
-    identities = [dict(key) for key in grouped]
-    differing = [
-        name
-        for name in dict.fromkeys(name for each in identities for name in each)
-        if len({each.get(name) for each in identities}) > 1
-    ]
+    grouped = defaultdict[tuple[tuple[str, Any], ...], dict[str, Summary]](dict)  # by settings, and then by seed
+    for name, settings in _group_settings(usable, ignore).items():
+        first = grouped[tuple(settings.items())].setdefault(_seed(usable[name]), usable[name])["name"]
+        if first != name:
+            left_out[name] = f"it repeats the settings and seed of {first}"
+            baseline = first if baseline == name else baseline
+    identities, fullest = list(map(dict, grouped)), max(map(_core_protocol, usable.values()))
+    names = dict.fromkeys(name for each in identities for name in each if name != "val_rows")
+    differing = [name for name in names if len({each.get(name) for each in identities}) > 1]
     groups = [
-        _group({name: each.get(name) for name in differing}, list(runs.values()), fullest)
+        _group({name: each.get(name) for name in differing}, list(runs.values()), fullest, code_names)
         for each, runs in zip(identities, grouped.values(), strict=True)
     ]
-    for group in (group for group in groups if "code" in differing and group["runs"][0] in code_names):
-        group["label"] = group["label"].replace(
-            f"code={group['settings']['code']}", f"code={code_names[group['runs'][0]]}"
-        )
-    baseline = repeats.get(baseline, baseline)
     base = next((group for group in groups if baseline in (None, group["label"], *group["runs"])), None)
     if base is None:
-        raise UserError(
-            f"--baseline {baseline} is neither a finished run here nor one of: {'; '.join(g['label'] for g in groups)}."
-        )
+        labels = "; ".join(group["label"] for group in groups)
+        raise UserError(f"--baseline {baseline} is neither a finished run here nor one of: {labels}.")
 
-    by_name = {run["name"]: run for run in usable}
-    margins = [_text_margin(by_name[group["runs"][0]], by_name[base["runs"][0]]) for group in groups]
-    tests = sum(
-        margin is not None and group is not base and len(group["runs"]) > 1
-        for group, margin in zip(groups, margins, strict=True)
-    )
-    for group, margin in zip(groups, margins, strict=True):
-        ours, theirs = (dict(zip(each["seeds"], each["val_bpb"]["values"], strict=True)) for each in (group, base))
-        found = (
-            Verdict("baseline")
-            if group is base
-            else Verdict("not comparable")
-            if margin is None
-            else judge(ours, theirs, max(tests, 1), margin)
-        )
-        group |= cast(
-            Group, asdict(found) | {"comparable": margin is not None, "compute_ratio": group["flops"] / base["flops"]}
-        )
+    _add_verdicts(groups, base, usable)
     _add_multipliers(groups, base)
     best = math.inf
     for _, val_bpb, group in sorted(priced(groups), key=lambda point: point[:2]):
         group["on_frontier"], best = val_bpb < best, min(best, val_bpb)
     groups.sort(key=lambda group: (not group["comparable"], group["val_bpb"]["mean"]))
-    return {
-        "baseline": base["label"],
-        "best": groups[0]["label"],
-        "groups": sorted(groups, key=lambda group: group is not base),
-        "left_out": left_out,
-    }
+    base_first = sorted(groups, key=lambda group: group is not base)
+    return {"baseline": base["label"], "best": groups[0]["label"], "groups": base_first, "left_out": left_out}
+
+
+def _group_settings(runs: Mapping[str, Summary], ignore: Collection[str]) -> dict[str, Settings]:
+    """For each run, what the others of its group must share."""
+    recipes, lengths, ways = {}, list[int](), defaultdict(set)
+    for name, run in runs.items():
+        recipes[name] = recipe = {key: value for key, value in recipe_of(run).items() if key not in ignore}
+        if "lr_frac" in recipe and "num_iterations" in recipe:  # a seed changes the packing, and so an epoch's steps
+            steps = recipe["num_iterations"]
+            lengths.append(next((each for each in lengths if abs(each - steps) <= 1 + steps / 200), steps))
+            recipe["num_iterations"] = lengths[-1]
+        ways[str(recipe), _seed(run)].add(str(_execution(run)))
+    # How a run executed tells groups apart only if that is what was varied: some seed was run in two ways.
+    if any(len(each) > 1 for each in ways.values()):
+        return {name: recipes[name] | _execution(run) for name, run in runs.items()}
+    return recipes
+
+
+def _add_verdicts(groups: list[Group], base: Group, runs: Mapping[str, Summary]) -> None:
+    def by_seed(group: Group) -> dict[str, float]:
+        return dict(zip(group["seeds"], group["val_bpb"]["values"], strict=True))
+
+    margins = [(group, _text_margin(runs[group["runs"][0]], runs[base["runs"][0]])) for group in groups]
+    tests = sum(margin is not None and group is not base and len(group["runs"]) > 1 for group, margin in margins)
+    for group, margin in margins:
+        if group is base or margin is None:
+            verdict = Verdict("baseline" if group is base else "not comparable")
+        else:
+            verdict = judge(by_seed(group), by_seed(base), max(tests, 1), margin)
+        group |= cast(Group, verdict._asdict())
+        group["comparable"], group["compute_ratio"] = margin is not None, group["flops"] / base["flops"]
 
 
 def _add_multipliers(groups: list[Group], base: Group) -> None:
@@ -169,12 +151,11 @@ def _add_multipliers(groups: list[Group], base: Group) -> None:
         return Outcome(group["val_bpb"]["values"], {"compute": [group["flops"]], **spent})
 
     ladder = [group for group in groups if but_the_horizon(group) == but_the_horizon(base)]
+    has_horizons = len({group["tokens"] for group in ladder}) > 1
     for group in groups:
         same_start = group["settings"].get("from") == base["settings"].get("from")  # or one has had a head start
         same_start &= not group["settings"].get("imported")  # what that took is not known
-        is_variant = (
-            same_start and group["comparable"] and group not in ladder and len({each["tokens"] for each in ladder}) > 1
-        )
+        is_variant = has_horizons and same_start and group["comparable"] and group not in ladder
         group["multiplier"] = multiplier(list(map(outcome, ladder)), outcome(group)) if is_variant else None
 
 
@@ -244,21 +225,14 @@ def _text_margin(run: Summary, base: Summary) -> float | None:
     """
     if _split(run) == _split(base) and _val_rows(run) == _val_rows(base):
         return 0.0
-    ours, theirs = (
-        [
-            _split(each),
-            each["source"],
-            (each["data"] or {}).get("packing"),
-            *map(each["experiment"].get, ("max_seq_len", "eval_tokens")),
-        ]
-        for each in (run, base)
-    )
+
+    def text(of: Summary) -> list[object]:
+        packing, experiment = (of["data"] or {}).get("packing"), of["experiment"]
+        return [_split(of), of["source"], packing, experiment.get("max_seq_len"), experiment.get("eval_tokens")]
+
     data: list[Any] = [each["data"] or {} for each in (run, base)]
-    if (
-        ours != theirs
-        or data[0].get("tokenizer_sha256") == data[1].get("tokenizer_sha256")
-        or "val_rows" not in data[0].keys() & data[1].keys()
-    ):
+    same_tokenizer = data[0].get("tokenizer_sha256") == data[1].get("tokenizer_sha256")
+    if text(run) != text(base) or same_tokenizer or not all("val_rows" in each for each in data):
         return None
     sizes = sorted(each["val_rows"] * each["bytes_per_token"] * run["experiment"]["max_seq_len"] for each in data)
     return 2 * DOCUMENT_SPREAD * (base["val_bpb"] or 0) * math.sqrt(DOCUMENT_BYTES * (sizes[1] - sizes[0])) / sizes[1]
@@ -282,19 +256,19 @@ def _split(run: Summary) -> str:
 
 def _core_protocol(run: Summary) -> tuple[Any, ...]:
     """Greater is more thorough. Scores on other tasks or examples neither average nor compare."""
-    if not (result := run["core_result"]) or result["step"] != run["step"]:
-        return ()
-    tasks = result["tasks"]
-    return len(tasks) == CORE_TASKS, len(tasks), sum(task["examples"] for task in tasks.values()), sorted(tasks)
+    result = run["core_result"]
+    return (*thoroughness(result), sorted(result["tasks"])) if result and result["step"] == run["step"] else ()
 
 
-def _group(settings: Settings, runs: list[Summary], core_protocol: tuple[Any, ...]) -> Group:
-    settings.pop("val_rows", None)
+def _group(settings: Settings, runs: list[Summary], core_protocol: object, code_names: Mapping[str, str]) -> Group:
+    shown = dict(settings)
+    if "code" in shown:
+        shown["code"] = code_names.get(runs[0]["name"], shown["code"])
     parts, plan, core = [run["ledger"]["parts"] for run in runs], runs[0]["plan"], runs[0]["core_result"]
     has_core = all(_core_protocol(run) == core_protocol != () for run in runs)
     tokens = (plan["num_iterations"] - runs[0]["experiment"].get("first_step", 0)) * plan["total_batch_size"]
     return {
-        "label": " ".join(f"{name}={value}" for name, value in settings.items()) or "all",
+        "label": " ".join(f"{name}={value}" for name, value in shown.items()) or "all",
         "settings": settings,
         "runs": [run["name"] for run in runs],
         "seeds": list(map(_seed, runs)),

@@ -1,14 +1,17 @@
 """A run's CORE and chat results, for the terminal and for MLflow."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from nanochat.store.history import History
 from nanochat.store.records import Event, TaskScore
 
 CORE_TASKS, USUAL_EXAMPLES = 22, 500
 PUBLISHED = {"d12, published (500 examples a task)": 0.140, "GPT-2 XL, published": 0.256525}
-TABLE_COLUMNS = ("accuracy", "centered", "stderr", "baseline", "examples")
+
+
+def thoroughness(event: Event) -> tuple[bool, int, int]:
+    tasks = event["tasks"].values()
+    return len(tasks) == CORE_TASKS, len(tasks), sum(task["examples"] for task in tasks)
 
 
 def core_results(history: History) -> Iterator[tuple[Event, bool]]:
@@ -17,8 +20,7 @@ def core_results(history: History) -> Iterator[tuple[Event, bool]]:
     for event in sorted(history.results("core"), key=lambda event: event["time"]):
         if event["key"] not in seen:
             seen.add(event["key"])
-            count = len(event["tasks"])
-            size = count == CORE_TASKS, count, sum(task["examples"] for task in event["tasks"].values())
+            size = thoroughness(event)
             best[event["step"]] = max(best.get(event["step"], size), size)
             yield event, size == best[event["step"]]
 
@@ -43,12 +45,6 @@ def core_metrics(event: Event) -> dict[str, float]:
     for label, task in event["tasks"].items():
         metrics |= {f"tasks.{label}.accuracy": task["accuracy"], f"tasks.{label}.centered": task["centered"]}
     return metrics
-
-
-def core_columns(event: Event) -> dict[str, list[Any]]:
-    return {"task": list(event["tasks"])} | {
-        name: [task.get(name) for task in event["tasks"].values()] for name in TABLE_COLUMNS
-    }
 
 
 def core_basis(event: Event) -> str:

@@ -51,21 +51,14 @@ def frontier(points: Sequence[tuple[float, float, Group]]) -> bytes:
     figure = Figure((9, 4), layout="constrained")
     axes = figure.subplots()
     for mean_cost, mean_bpb, group in points:
-        bpb = group["val_bpb"]
-        label = (
-            f"{group['label'][:60]} ({group['verdict']})"
-            if len(points) <= MOST_LABELS or group["on_frontier"]
-            else None
-        )
+        bpb, is_named = group["val_bpb"], len(points) <= MOST_LABELS or group["on_frontier"]
+        label = f"{group['label'][:60]} ({group['verdict']})" if is_named else None
         bars = axes.errorbar(mean_cost, mean_bpb, bpb["interval"], None, "o", capsize=3, label=label)
         axes.scatter(costs_from_scratch(group), bpb["values"], 8, color=bars.lines[0].get_color(), alpha=0.5)
     best = sorted((cost, bpb) for cost, bpb, group in points if group["on_frontier"])
     axes.step(*zip(*best, strict=True), where="post", color="lightgray", linewidth=7, label="frontier", zorder=0)
-    axes.set(
-        xlabel="dollars a run, less data and compilation",
-        ylabel="final val_bpb",
-        title="Means with 95% intervals; dots are seeds",
-    )
+    axes.set(xlabel="dollars a run, less data and compilation", title="Means with 95% intervals; dots are seeds")
+    axes.set_ylabel("final val_bpb")
     axes.locator_params(axis="x", nbins=6)
     figure.legend(frameon=False, loc="outside right upper")
     return _png(figure)
@@ -107,9 +100,8 @@ def search_progress(trials: Sequence[Summary]) -> bytes:
     axes.plot(spent, scores, "o", label="trial")
     if (lost := np.isnan(scores)).any():
         axes.plot(spent[lost], np.full(lost.sum(), np.nanmax(scores)), "x", color="gray", label="pruned or failed")
-    axes.set(
-        xlabel="dollars spent" if priced else "seconds spent", ylabel="final val_bpb", title="Progress of the search"
-    )
+    axes.set(xlabel="dollars spent" if priced else "seconds spent", title="Progress of the search")
+    axes.set_ylabel("final val_bpb")
     axes.locator_params(axis="x", nbins=6)
     figure.legend(frameon=False, loc="outside right upper")
     return _png(figure)

@@ -6,21 +6,12 @@ import math
 import re
 from typing import Any
 
+from nanochat.results import tables
 from nanochat.results.compare import Comparison, priced, why_unusable
 from nanochat.results.core_results import core_headline
 from nanochat.results.figures import dollars, duration, figure
 from nanochat.results.series import new_points
 from nanochat.results.summary import MIXTURE, Summary, summarize, trained_attempts
-from nanochat.results.tables import (
-    COMPARISON_KEY,
-    Table,
-    as_csv,
-    attempts_table,
-    chat_table,
-    comparison_table,
-    core_table,
-    cost_table,
-)
 from nanochat.results.trials import importances
 from nanochat.store.history import History
 from nanochat.store.records import Settings
@@ -48,19 +39,17 @@ def refresh_report(run: Run, history: History) -> None:
 
 def report_files(history: History) -> dict[str, bytes]:
     summary, files = summarize(history), {}
-    result = [
-        ["status", "val_bpb", "time", "cost", "tokens/s", "MFU", "peak memory"],
-        [
-            f"{summary['status']}, step {summary['step']} of {summary['num_iterations']}",
-            figure(summary["val_bpb"], ".4f"),
-            duration(summary["wall_s"]),
-            dollars(summary["cost_usd"]),
-            figure(summary["tok_per_sec"], ",.0f"),
-            figure(summary["mfu"], ".1%"),
-            f"{figure(summary['peak_memory_gb'], '.1f')} GB",
-        ],
-    ]
-    page = [f"# {markdown_text(summary['name'])}", markdown_table(result), *[MIXTURE] * summary["mixed_code"]]
+    result = {
+        "status": f"{summary['status']}, step {summary['step']} of {summary['num_iterations']}",
+        "val_bpb": figure(summary["val_bpb"], ".4f"),
+        "time": duration(summary["wall_s"]),
+        "cost": dollars(summary["cost_usd"]),
+        "tokens/s": figure(summary["tok_per_sec"], ",.0f"),
+        "MFU": figure(summary["mfu"], ".1%"),
+        "peak memory": f"{figure(summary['peak_memory_gb'], '.1f')} GB",
+    }
+    page = [f"# {markdown_text(summary['name'])}", markdown_table([list(result), list(result.values())])]
+    page += [MIXTURE] * summary["mixed_code"]
     if importlib.util.find_spec("matplotlib"):
         from nanochat.results.plots import curves
 
@@ -68,28 +57,22 @@ def report_files(history: History) -> dict[str, bytes]:
         page.append("![Training loss, and val_bpb by step and by what was spent](curves.png)")
     else:
         page.append("The plots need matplotlib; `nanochat report` draws them where it is installed.")
-    page += ["## Cost", markdown_table(cost_table(summary)), f"Left out: {summary['ledger']['left_out']}."]
-    page += ["## Attempts", markdown_table(attempts_table(summary))]
+    page += ["## Cost", markdown_table(tables.cost_table(summary)), f"Left out: {summary['ledger']['left_out']}."]
+    page += ["## Attempts", markdown_table(tables.attempts_table(summary))]
 
     if core := summary["core_result"]:
-        page += ["## CORE", core_headline(core), markdown_table(core_table(core["tasks"]))]
+        page += ["## CORE", core_headline(core), markdown_table(tables.core_table(core["tasks"]))]
     if summary["chat_tasks"]:
-        page += ["## Chat", f"At step {summary['chat_step']}", markdown_table(chat_table(summary["chat_tasks"]))]
-    if summary["samples"]:
-        page += [
-            "## Samples",
-            markdown_table(
-                [["prompt", "greedy continuation"], *([each["prompt"], each["text"]] for each in summary["samples"])]
-            ),
-        ]
+        page += ["## Chat", f"At step {summary['chat_step']}", markdown_table(tables.chat_table(summary["chat_tasks"]))]
+    if samples := [[each["prompt"], each["text"]] for each in summary["samples"]]:
+        page += ["## Samples", markdown_table([["prompt", "greedy continuation"], *samples])]
     settings = summary["experiment"] | {f"plan: {key}": value for key, value in summary["plan"].items()}
     page += ["## Settings", markdown_table([["setting", "value"], *map(list, settings.items())])]
     if trained := trained_attempts(summary):
         attempt, choices = trained[-1]
         machine = {key: value for key, value in choices.items() if not isinstance(value, dict | list)}
-        machine |= {f"code: {key}": value for key, value in sorted(attempt["code"].items())} | {
-            "weights_sha256": summary["weights_sha256"]
-        }
+        machine |= {f"code: {key}": value for key, value in sorted(attempt["code"].items())}
+        machine["weights_sha256"] = summary["weights_sha256"]
         page += ["## Hardware and code of the last attempt", markdown_table([["", ""], *map(list, machine.items())])]
     return files | {"report.md": ("\n\n".join(page) + "\n").encode()}
 
@@ -101,9 +84,8 @@ def pipeline_report(name: str, stages: dict[str, dict[str, Any]], histories: lis
     files: dict[str, bytes] = {}
     for number, history in enumerate(histories, 1):
         own = report_files(history)
-        page.append(
-            re.sub("(?m)^#", "##", own.pop("report.md").decode()).replace("(curves.png)", f"({number}-curves.png)")
-        )
+        text = own.pop("report.md").decode().replace("(curves.png)", f"({number}-curves.png)")
+        page.append(re.sub("(?m)^#", "##", text))
         files |= {f"{number}-{file}": data for file, data in own.items()}
     return files | {"report.md": "\n\n".join(page).encode()}
 
@@ -111,20 +93,15 @@ def pipeline_report(name: str, stages: dict[str, dict[str, Any]], histories: lis
 def comparison_files(name: str, comparison: Comparison) -> dict[str, bytes]:
     from nanochat.results.plots import frontier
 
-    page = [
-        f"# Sweep {markdown_text(name)}",
-        markdown_table(comparison_table(comparison["groups"])),
-        markdown_text(COMPARISON_KEY),
-    ]
-    files = {"comparison.csv": as_csv(comparison).encode()}
+    table = markdown_table(tables.comparison_table(comparison["groups"]))
+    page = [f"# Sweep {markdown_text(name)}", table, markdown_text(tables.COMPARISON_KEY)]
+    files = {"comparison.csv": tables.as_csv(comparison).encode()}
     if points := priced(comparison["groups"]):
         files["frontier.png"] = frontier(points)
         page.append("![Final val_bpb against dollars](frontier.png)")
     else:
         page.append("There is no plot against dollars until `nanochat reprice` gives the runs a price.")
-    page += [
-        f"Left out {markdown_text(run)}: {markdown_text(reason)}." for run, reason in comparison["left_out"].items()
-    ]
+    page += [markdown_text(f"Left out {run}: {reason}.") for run, reason in comparison["left_out"].items()]
     return files | {"report.md": ("\n\n".join(page) + "\n").encode()}
 
 
@@ -137,7 +114,7 @@ def search_plots(space: dict[str, Settings], trials: list[Summary]) -> dict[str,
     return files | ({"importance.png": plots.importance(shares)} if (shares := importances(space, scored)) else {})
 
 
-def markdown_table(rows: Table) -> str:
+def markdown_table(rows: tables.Table) -> str:
     lines = ["| " + " | ".join(map(markdown_text, row)) + " |" for row in rows]
     return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])
 

@@ -105,14 +105,10 @@ def run_status(history: History) -> str:
     return "finished" if "model" in history.record["experiment"] else "interrupted"  # or it was only logged
 
 
-def steady_steps(history: History) -> list[Event]:
-    """Each attempt's steps after its first, which compiles and warms up."""
-    by_attempt = [attempt.of("step") for attempt in history.attempts]
-    return [event for steps in by_attempt for event in steps[1:]] or list(history.events("step"))
-
-
 def summarize(history: History) -> Summary:
-    steps, status = steady_steps(history), run_status(history)
+    status = run_status(history)
+    # An attempt's first step compiles and warms up.
+    steps = [event for each in history.attempts for event in each.of("step")[1:]] or list(history.events("step"))
     entries = ledger(history, still_running=status == "running")
     bill = statement(entries)
     last_step = history.record["plan"]["num_iterations"]
@@ -166,14 +162,13 @@ def summarize(history: History) -> Summary:
 
 
 def _summarize_attempt(history: History, attempt: AttemptLog, entry: Entry) -> AttemptSummary:
-    steps, evals = attempt.of("step"), attempt.of("eval")
+    steps, evals, end = attempt.of("step"), attempt.of("eval"), attempt.last("end") or Event()
     first_step = (attempt.last("resume") or {}).get("step", history.first_step)
     return {
         "attempt": attempt.number,
         "status": attempt_status(attempt, is_latest=attempt is history.attempts[-1]),
-        "reason": (attempt.last("end") or {}).get("reason"),
-        "traceback": "\n".join([*attempt.rank_errors, (attempt.last("end") or {}).get("traceback", "")]).strip()
-        or None,
+        "reason": end.get("reason"),
+        "traceback": "\n".join([*attempt.rank_errors, end.get("traceback", "")]).strip() or None,
         "started": attempt.info["started"],
         "from_step": first_step,
         "to_step": (attempt.last("step") or {}).get("step", first_step),
@@ -193,6 +188,10 @@ def _summarize_attempt(history: History, attempt: AttemptLog, entry: Entry) -> A
 def trained_attempts(summary: Summary) -> list[tuple[AttemptSummary, Choices]]:
     """Those that got as far as choosing how to compute, with their choices."""
     return [(attempt, choices) for attempt in summary["attempts"] if (choices := attempt["runtime"])]
+
+
+def last_active(summary: Summary) -> float:
+    return max((each["billing"]["since"] + each["wall_s"] for each in summary["attempts"]), default=summary["created"])
 
 
 def project_full_run(history: History, full_steps: int) -> Projection:

@@ -5,7 +5,7 @@ import io
 from datetime import UTC, datetime
 from typing import Any
 
-from nanochat.results.compare import MEASURES, SIZES, Comparison, Group, Spread
+from nanochat.results.compare import SIZES, Comparison, Group, Spread
 from nanochat.results.figures import dollars, duration, figure
 from nanochat.results.summary import Summary
 from nanochat.store.records import Billing, TaskScore
@@ -39,25 +39,23 @@ def price_text(billing: Billing) -> str:
 
 
 def cost_table(summary: Summary) -> Table:
-    ledger = summary["ledger"]
-    rows = [["part", "time", "share", "cost"]]
+    def add(name: str, usd: float | None, time: str = "", share: str = "") -> None:
+        rows.append([name, time, share, dollars(usd)])
+
+    ledger, rows = summary["ledger"], [["part", "time", "share", "cost"]]
     for name, part in ledger["parts"].items():
         share = figure(part["seconds"] / ledger["wall_s"] if ledger["wall_s"] else None, ".0%")
-        rows.append(["lost steps" if name == "lost" else name, duration(part["seconds"]), share, dollars(part["usd"])])
-    rows.append([f"transfer ({ledger['transfer_gb']:.2f} GB)", "", "", dollars(ledger["transfer_usd"])])
+        add("lost steps" if name == "lost" else name, part["usd"], duration(part["seconds"]), share)
+    add(f"transfer ({ledger['transfer_gb']:.2f} GB)", ledger["transfer_usd"])
     if ledger["unpriced_gb"]:
-        rows.append([f"of that, {ledger['unpriced_gb']:.2f} GB not in the total", "", "", dollars(None)])
+        add(f"of that, {ledger['unpriced_gb']:.2f} GB not in the total", None)
     if ledger["disk_usd"] or ledger["controller_usd"]:
-        rows += [
-            ["disk", "", "", dollars(ledger["disk_usd"])],
-            ["controller", "", "", dollars(ledger["controller_usd"])],
-        ]
-    rows.append(["total", duration(ledger["wall_s"]), "", dollars(ledger["cost_usd"])])
+        add("disk", ledger["disk_usd"])
+        add("controller", ledger["controller_usd"])
+    add("total", ledger["cost_usd"], duration(ledger["wall_s"]))
     if ledger["saving_usd"] is not None:
-        rows += [
-            ["on demand, without the lost steps", "", "", dollars(ledger["on_demand_usd"])],
-            ["saving", "", "", dollars(ledger["saving_usd"])],
-        ]
+        add("on demand, without the lost steps", ledger["on_demand_usd"])
+        add("saving", ledger["saving_usd"])
     return rows
 
 
@@ -86,56 +84,42 @@ def comparison_table(groups: list[Group]) -> Table:
     return [["group", *["first run"] * by_code, "seeds", "val_bpb", "CORE", "time", "cost", "change", "verdict"], *rows]
 
 
-def as_csv(comparison: Comparison) -> str:
-    rows = []
-    for group in comparison["groups"]:
-        row: dict[str, object] = {"label": group["label"], "seeds": len(group["runs"])}
-        row |= {f"{name}_{kind}": group[name].get(kind) for name in MEASURES[:4] for kind in ("mean", "interval")}
-        row |= {
-            key: group.get(key)
-            for key in ("difference", "p_value", "verdict", "on_frontier", "difference_interval", "compute_ratio")
-        } | {"runs": " ".join(group["runs"])}
-        row |= {name: group[name] for name in SIZES} | {f"{name}_mean": group[name]["mean"] for name in MEASURES[4:]}
-        for name in ("compute", "time", "money"):
-            ratio = (group["multiplier"] or {}).get(name)
-            row |= {f"{name}_multiplier_{key}": ratio and ratio.get(key) for key in ("value", "low", "high")}
-        # A spreadsheet would run text that starts like a formula.
-        rows.append(
-            {
-                key: f"'{value}" if isinstance(value, str) and value[:1] in "=+-@\t\r" else value
-                for key, value in row.items()
-            }
-        )
-    text = io.StringIO()
-    writer = csv.DictWriter(text, rows[0])
-    writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue()
-
-
 def _verdict_text(group: Group) -> str:
-    text = group["verdict"] + (
-        "" if group["p_value"] is None else f" (p={group['p_value']:.2g}{', paired' * group['paired']})"
-    )
+    text, more = group["verdict"], group["more_seeds"]
+    if group["p_value"] is not None:
+        text += f" (p={group['p_value']:.2g}{', paired' * group['paired']})"
     if group["difference"] is not None:
         text += f", with {group['compute_ratio']:.2f}x the compute"
     if group["verdict"] == "within noise":
-        text += (
-            f"; about {more} more seeds would settle it" if (more := group["more_seeds"]) else "; too small to settle"
-        )
+        text += f"; about {more} more seeds would settle it" if more else "; too small to settle"
     return text
 
 
+def as_csv(comparison: Comparison) -> str:
+    rows, text = list(map(_csv_row, comparison["groups"])), io.StringIO()
+    csv.writer(text).writerows([rows[0], *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+def _csv_row(group: Any) -> dict[str, object]:
+    row = {"label": group["label"], "seeds": len(group["runs"])}
+    for name in ("val_bpb", "core", "wall_s", "cost_usd"):
+        row |= {f"{name}_{kind}": group[name][kind] for kind in ("mean", "interval")}
+    judged = ("difference", "p_value", "verdict", "on_frontier", "difference_interval", "compute_ratio")
+    row |= {name: group[name] for name in (*judged, "runs", *SIZES)} | {"runs": " ".join(group["runs"])}
+    row |= {f"{name}_mean": group[name]["mean"] for name in ("training_s", "training_usd", "one_off_usd")}
+    for name in ("compute", "time", "money"):
+        ratio = (group["multiplier"] or {}).get(name) or {}
+        row |= {f"{name}_multiplier_{key}": ratio.get(key) for key in ("value", "low", "high")}
+    # A spreadsheet would run text that starts like a formula.
+    return {key: f"'{cell}" if isinstance(cell, str) and cell[:1] in "=+-@\t\r" else cell for key, cell in row.items()}
+
+
 def chat_table(tasks: dict[str, TaskScore]) -> Table:
-    rows = [
-        [label, f"{task['accuracy']:.4f}", f"{task['baseline']:.2f}", task["examples"]] for label, task in tasks.items()
-    ]
+    rows = [[name, f"{t['accuracy']:.4f}", f"{t['baseline']:.2f}", t["examples"]] for name, t in tasks.items()]
     return [["task", "accuracy", "chance", "examples"], *rows]
 
 
 def core_table(tasks: dict[str, TaskScore]) -> Table:
-    rows = [
-        [label, f"{task['accuracy']:.4f}", f"{task['centered']: .4f}", task["examples"]]
-        for label, task in tasks.items()
-    ]
+    rows = [[name, f"{t['accuracy']:.4f}", f"{t['centered']: .4f}", t["examples"]] for name, t in tasks.items()]
     return [["task", "accuracy", "centred", "examples"], *rows]

@@ -19,15 +19,14 @@ def as_study(space: dict[str, Settings], trials: Sequence[Trial]) -> tuple[Any, 
     finite = [value for _, value in trials if value is not None and value < math.inf]
     worst = statistics.quantiles(finite, method="inclusive")[-1] if finite[1:] else 1 + sum(finite)
     for settings, value in trials:
-        if all(_is_within(settings.get(name), axis) for name, axis in space.items()):
-            params = {name: settings[name] for name in space}
-            if value is None:
-                study.enqueue_trial(params)
-                study.ask(distributions)
-            else:
-                study.add_trial(
-                    optuna.trial.create_trial(params=params, distributions=distributions, value=min(value, worst))
-                )
+        params: Settings = {name: settings.get(name) for name in space}
+        if not all(_is_within(params[name], axis) for name, axis in space.items()):
+            continue
+        if value is None:
+            study.enqueue_trial(params)
+            study.ask(distributions)
+        else:
+            study.add_trial(optuna.create_trial(params=params, distributions=distributions, value=min(value, worst)))
     return study, distributions
 
 

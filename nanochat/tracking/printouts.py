@@ -6,9 +6,9 @@ from costs.estimate import UNMEASURED
 from nanochat.results.compare import SIZES, Comparison, Group
 from nanochat.results.core_results import core_headline
 from nanochat.results.figures import dollars, duration, figure
-from nanochat.results.multiplier import Ratio
 from nanochat.results.summary import Summary
 from nanochat.results.tables import COMPARISON_KEY, comparison_table
+from nanochat.results.verdict import Ratio
 from nanochat.tracking.terminal import Terminal
 
 MOST_QUOTES = 30  # that are printed; SkyPilot's catalog has hundreds of machines
@@ -16,13 +16,12 @@ MOST_QUOTES = 30  # that are printed; SkyPilot's catalog has hundreds of machine
 
 def print_summary(summary: Summary, store_uri: str, terminal: Terminal) -> None:
     speed = f"{figure(summary['tok_per_sec'], ',.0f')} tok/s, MFU {figure(summary['mfu'], '.1%', 'unknown')}"
+    val_bpb = "-" if summary["val_bpb"] is None else f"{summary['val_bpb']:.4f} at step {summary['val_bpb_step']}"
     terminal.fields(
         {
             "run": summary["name"],
             "status": f"{summary['status']}, step {summary['step']} of {summary['num_iterations']}",
-            "val_bpb": "-"
-            if summary["val_bpb"] is None
-            else f"{summary['val_bpb']:.4f} at step {summary['val_bpb_step']}",
+            "val_bpb": val_bpb,
             "CORE": core_headline(summary["core_result"]) if summary["core_result"] else "-",
             "speed": f"{speed}, peak memory {figure(summary['peak_memory_gb'], '.1f')} GB",
             "time": duration(summary["wall_s"]),
@@ -56,7 +55,7 @@ def print_estimate(result: dict[str, Any], terminal: Terminal) -> None:
         "bold",
     )
     print_quotes(result["estimates"][:MOST_QUOTES], terminal)
-    for row in result["estimates"][: bool(many)]:
+    for row in result["estimates"][:1] if many else []:
         parts = ", ".join(f"{name} {duration(seconds)}" for name, seconds in row["parts_s"].items())
         terminal.say(f"The first row's machine time: {parts}.")
     terminal.say(
@@ -66,6 +65,7 @@ def print_estimate(result: dict[str, Any], terminal: Terminal) -> None:
 
 
 def print_quotes(quotes: list[dict[str, Any]], terminal: Terminal) -> None:
+    parts = ("transfer", "disk", "controller", "lost")
     rows = [
         [
             f"{row['cloud']} {row['gpus']} x {row['gpu']}",
@@ -74,21 +74,16 @@ def print_quotes(quotes: list[dict[str, Any]], terminal: Terminal) -> None:
             dollars(row["price_per_hour"]),
             f"{row['step_s']:.3f} s",
             duration(row["wall_s"]),
-            dollars(row["transfer_usd"]),
-            dollars(row["disk_usd"]),
-            dollars(row["controller_usd"]),
-            dollars(row["lost_usd"]),
+            *(dollars(row[f"{part}_usd"]) for part in parts),
             dollars(row["cost_usd"]) + " + transfer" * (row["transfer_usd"] is None) + " *" * bool(row["over_budget"]),
             row["basis"],
         ]
         for row in quotes
     ]
-    header = ["machine", "region", "market", "an hour", "step", "time", "transfer", "disk", "controller", "lost"]
-    terminal.table([*header, "total", "speed from"], rows)
+    terminal.table(["machine", "region", "market", "an hour", "step", "time", *parts, "total", "speed from"], rows)
     if any(UNMEASURED in row["basis"] for row in quotes):
-        terminal.say(
-            f"A projected speed is counted from the step's FLOPs and bytes; {UNMEASURED} for that card and size."
-        )
+        note = f"A projected speed is counted from the step's FLOPs and bytes; {UNMEASURED} for that card and size."
+        terminal.say(note)
     if any(row["over_budget"] for row in quotes):
         terminal.say("* The run would stop unfinished at --max-dollars or --max-hours.")
 
@@ -117,7 +112,6 @@ def _print_what_was_spent(groups: list[Group], terminal: Terminal) -> None:
             return f"{ratio['value']:.2f}x (needs more seeds)"
         return f"{ratio['value']:.2f}x ({figure(ratio['low'], '.2f', '?')} to {figure(ratio['high'], '.2f', '?')})"
 
-    has_multipliers = any(group["multiplier"] for group in groups)
     header = ["group", "parameters", "tokens", "FLOPs", "training time", "training cost", "one-off cost"]
     rows = [
         [
@@ -130,26 +124,23 @@ def _print_what_was_spent(groups: list[Group], terminal: Terminal) -> None:
     ]
     terminal.table(header, rows)
     terminal.say("One-off costs are data and compilation, which later runs find in the cache. The frontier omits them.")
-    if has_multipliers:
+    if gains := [[each["label"], *map(times, gain.values())] for each in groups if (gain := each["multiplier"])]:
         terminal.say("\nFor the same val_bpb, the baseline needs this many times the:", "bold")
-        gains = [[each["label"], *map(times, gain.values())] for each in groups if (gain := each["multiplier"])]
         terminal.table(["group", "compute", "training time", "training cost"], gains)
         terminal.say("Ranges are 95% intervals. A dash means no price, or a val_bpb far from the baseline's horizons.")
 
 
 def print_fit(result: dict[str, Any], terminal: Terminal) -> None:
     def prediction(of: dict[str, Any]) -> str:
-        return "val_bpb {:.4f}, with a 90% range of {:.4f} to {:.4f}".format(
-            of["predicted_val_bpb"], *of["predicted_range"]
-        )
+        low, high = of["predicted_range"]
+        return f"val_bpb {of['predicted_val_bpb']:.4f}, with a 90% range of {low:.4f} to {high:.4f}"
 
     fit = result["fit"]
     terminal.say(f"\nFitted to {len(fit['runs'])} runs, which lie within {fit['worst_miss']:.2%} of the fit.")
     for name, reason in fit["left_out"].items():
         terminal.say(f"Left out {name}: {reason}.")
-    terminal.say(
-        f"Predicted for depth {result['depth']} and {result['tokens']:.3g} tokens: {prediction(result)}.", "bold"
-    )
+    asked = f"depth {result['depth']} and {result['tokens']:.3g} tokens"
+    terminal.say(f"Predicted for {asked}: {prediction(result)}.", "bold")
     if best := result.get("recommended"):
         terminal.say(
             f"\nThe cheapest way to the target is depth {best['depth']} for {best['num_iterations']:,} steps: "

@@ -19,7 +19,7 @@ from nanochat.results.core_results import PUBLISHED, core_headline
 from nanochat.results.figures import duration, figure
 from nanochat.results.tables import chat_table, core_table
 from nanochat.store import clock
-from nanochat.store.records import Choices, Event, Sample, Trial
+from nanochat.store.records import Choices, Event, Sample
 from nanochat.store.redaction import redact, redact_value
 
 PLAIN_LINE_EVERY_S = 10.0
@@ -138,13 +138,8 @@ class Terminal(logging.Handler):
     def _show(self, event: Event) -> None:
         match event["type"]:
             case "data" if "conversations" in event:
-                self.say(
-                    f"packed     {event['conversations']:,} conversations in {event['rows']:,} rows"
-                    f" ({event['padding']:.0%} padding)"
-                )
-            case "chat":
-                header, *rows = chat_table(event["chat_tasks"])
-                self.table(header, rows)
+                padding = f"{event['padding']:.0%} padding"
+                self.say(f"packed     {event['conversations']:,} conversations in {event['rows']:,} rows ({padding})")
             case "data":
                 if "corpus_documents" in event:
                     held_out = f", {size / 1e6:,.2f} MB held out" if (size := event["held_out_bytes"]) else ""
@@ -169,31 +164,26 @@ class Terminal(logging.Handler):
             case "eval":
                 self.say(f"step {event['step']}  val_bpb {figure(event['val_bpb'], '.4f')}", "cyan")
             case "checkpoint":
-                self.say(
-                    f"step {event['step']}  checkpoint saved ({event['bytes'] / 1e6:,.0f} MB, {event['seconds']:.1f} s)"
-                )
+                saved = f"{event['bytes'] / 1e6:,.0f} MB, {event['seconds']:.1f} s"
+                self.say(f"step {event['step']}  checkpoint saved ({saved})")
             case "core":
-                self.core(event)
+                header, *rows = core_table(event["tasks"])
+                scores = {"CORE, this model": event["core"], **PUBLISHED}
+                self.table(header, [*rows, [], *([name, "", f"{score: .4f}", ""] for name, score in scores.items())])
+                self.say(f"CORE {core_headline(event)}", "bold")
+            case "chat":
+                header, *rows = chat_table(event["chat_tasks"])
+                self.table(header, rows)
             case "samples":
                 self.samples(event["samples"])
 
     def trials(self, choices: Choices) -> None:
-        def row(trial: Trial) -> list[str]:
+        rows = []
+        for trial in choices["attention_trials"] + choices["kernel_trials"]:
             times = "{ms:.2f} ms against {plain_ms:.2f}".format(**trial) if "ms" in trial else "right; not timed"
-            return [
-                trial["kernel"],
-                trial["layers"],
-                trial.get("problem", times) + ", chosen" * trial.get("chosen", False),
-            ]
-
-        rows = list(map(row, choices["attention_trials"] + choices["kernel_trials"]))
+            outcome = trial.get("problem", times) + ", chosen" * trial.get("chosen", False)
+            rows.append([trial["kernel"], trial["layers"], outcome])
         self.table(["kernel", "layers", "forward and backward, and the plain code's"], rows)
-
-    def core(self, result: Event) -> None:
-        header, *rows = core_table(result["tasks"])
-        scores = {"CORE, this model": result["core"], **PUBLISHED}
-        self.table(header, [*rows, [], *([name, "", f"{score: .4f}", ""] for name, score in scores.items())])
-        self.say(f"CORE {core_headline(result)}", "bold")
 
     def samples(self, samples: list[Sample]) -> None:
         for sample in samples:

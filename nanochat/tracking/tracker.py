@@ -9,6 +9,7 @@ from nanochat.errors import UserError
 from nanochat.store.history import History
 from nanochat.store.run import Run
 from nanochat.tracking.feed import Feed
+from nanochat.tracking.mlflow import artifacts
 from nanochat.tracking.mlflow.view import MlflowView
 from nanochat.tracking.terminal import Terminal
 from nanochat.tracking.wandb_view import WandbView
@@ -65,7 +66,7 @@ class Tracker:
         """The store keeps the checkpoint either way, so a failure is only a warning."""
         try:
             if self.view:
-                self.view.log_files(run, history, checkpoint=True)
+                artifacts.log_checkpoint(self.view.row_of(history), run, history)
         except Exception as error:
             log.warning("The checkpoint was not logged to MLflow, but is in the store: %s", error)
 
@@ -83,10 +84,10 @@ class Tracker:
                 self._linked = True
                 self._terminal.say(self.view.link_line())
             with _or_warn("artifacts"):
-                self.view.log_results(history())
+                artifacts.log_results(row := self.view.row_of(history()), history())
                 if last and self._run:
-                    self.view.log_files(self._run, history(), checkpoint=False)
-                    for sweep, _ in self.view.sweeps_behind():
+                    artifacts.log_files(row, self._run, history())
+                    for sweep in list(self.view.sweeps_behind):
                         self.view.log_sweep(self._run.store, sweep)
         if last:
             self.view.release_launcher_row()

@@ -57,9 +57,8 @@ class Views:
         self._history = attempt.history
         attempt.journal.listeners.append(on_event)
         if any(not earlier.last("end") for earlier in attempt.history().attempts[-2:-1]):
-            self._notifier.tell(
-                attempt.run.name, "was preempted or killed", f"Attempt {attempt.number} now resumes it."
-            )
+            detail = f"Attempt {attempt.number} now resumes it."
+            self._notifier.tell(attempt.run.name, "was preempted or killed", detail)
         self._tracker.follow(attempt.history, attempt.run)
         try:
             with (

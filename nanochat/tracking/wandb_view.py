@@ -27,18 +27,9 @@ class WandbView:
         import wandb
 
         if self._run is None:
-            record, settings = (
-                history.record,
-                wandb.Settings(console="off", silent=True, save_code=False, x_disable_meta=True),
-            )
-            self._run = wandb.init(
-                id=record["id"],
-                name=record["name"],
-                config=params_of(history),
-                resume="allow",
-                dir=home(),
-                settings=settings,
-            )
+            settings = wandb.Settings(console="off", silent=True, save_code=False, x_disable_meta=True)
+            id, name, config = history.record["id"], history.record["name"], params_of(history)
+            self._run = wandb.init(id=id, name=name, config=config, resume="allow", dir=home(), settings=settings)
             self._run.define_metric("*", step_metric="step")
             self._logged = dict(self._run.summary.get(MARKS) or {})
         by_step: dict[int, dict[str, float]] = {}

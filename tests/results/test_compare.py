@@ -11,19 +11,26 @@ from scipy import stats
 
 from chats import conversations
 from corpora import write
-from helpers import flags, sigterm_after
+from helpers import flags
+from journals import WrittenRun
 from nanochat.results.compare import compare
 from nanochat.results.report import report_files
+from nanochat.results.summary import summarize
 from nanochat.results.tables import as_csv
 from nanochat.results.verdict import judge
 from nanochat.store.run import Run
 from tasks import jsonl, write_bundle
 
 
+def written(name, **settings):
+    return WrittenRun(name, settings=settings).attempt().train(20).end()
+
+
 @pytest.fixture
-def group(cli):
-    """Summaries like a real run's, one for each val_bpb."""
-    real = cli.train().json
+def group():
+    """Summaries that differ from one run's in val_bpb and in what is given."""
+    real = summarize(written("real", depth=2, data="/own").run.history())
+    real["data"]["split"] = "content"
 
     def runs(name, scores, cost=1.0, rows="same", code="abcdefg", **experiment):
         made = []
@@ -77,7 +84,7 @@ def test_an_edit_to_the_code_is_a_group_and_a_repeated_seed_is_no_evidence(group
 
 def test_one_seed_run_in_two_ways_gives_two_groups(cli):
     for rows in (1, 2):
-        cli.train(run_name=f"rows{rows}", device_batch_size=rows)
+        WrittenRun(f"rows{rows}").attempt(device_batch_size=rows).train(20).end()
     assert list(by_label(cli("compare", "--json").json, "runs")) == ["device_batch_size=1", "device_batch_size=2"]
 
 
@@ -109,10 +116,15 @@ def test_with_no_true_effect_at_most_six_verdicts_in_a_hundred_claim_one(variant
     assert 0.03 < wrong / 2000 <= 0.06
 
 
-def test_a_repeat_can_name_the_baseline_and_tokenizers_compare_on_the_same_text(cli):
-    cli.settings["eval_tokens"] = 4096
-    cli.train(run_name="first"), cli.train(run_name="again"), cli.train(run_name="larger", vocab_size=400)
-    base, larger = cli("compare", "--baseline", "again", "--json").json["groups"]
+def test_a_repeat_can_name_the_baseline(group):
+    runs = group("deeper", [0.9], depth=3) + group("first", [1.0]) + group("again", [1.0])
+    assert compare(runs, "again0")["groups"][0]["runs"] == ["first0"]
+
+
+def test_tokenizers_compare_on_the_same_text(cli):
+    cli.settings |= {"eval_tokens": 4096, "num_iterations": 1}
+    cli.train(run_name="first"), cli.train(run_name="larger", vocab_size=400)
+    base, larger = cli("compare", "--json").json["groups"]
     assert base["runs"] == ["first"] and larger["comparable"] and larger["difference"] is not None
 
 
@@ -144,7 +156,7 @@ def test_a_run_that_happened_to_prepare_the_data_keeps_its_place_on_the_frontier
 
 def test_a_baseline_brings_its_whole_group(cli):
     for name, seed, depth in (("a0", 0, 2), ("a1", 1, 2), ("b0", 0, 3), ("c0", 0, 4)):
-        cli.train(run_name=name, seed=seed, depth=depth)
+        written(name, seed=seed, depth=depth)
     groups = cli("compare", "b*", "--baseline", "a0", "--json").json["groups"]
     assert [each["runs"] for each in groups] == [["a0", "a1"], ["b0"]]
 
@@ -162,10 +174,9 @@ def test_text_stays_text_in_a_spreadsheet(group):
 
 
 def test_unfinished_runs_are_left_out(cli):
-    with sigterm_after(2):
-        cli.train(run_name="cut")
+    WrittenRun("cut").attempt().train(2).end("interrupted")
     assert cli("compare").refused("no finished run") and cli("compare", "nothing*").refused("No run matches")
-    cli.train()
+    WrittenRun("unpriced").attempt(price=None).train(20).end()
     assert cli("compare", "--json").json["left_out"] == {"cut": "interrupted"}
     assert cli("compare", "--plot", "plot.png").refused("nanochat reprice")
 
@@ -184,10 +195,10 @@ def test_the_report_has_every_section_and_keeps_text_as_text(cli, home, tmp_path
 
 
 def test_listing_and_syncing_again_read_no_run_that_has_not_changed(cli, tracking, monkeypatch):
-    cli.train()
+    written("first")
     before = cli("runs", "--json").json, cli("sync", "--json").json
     with monkeypatch.context() as patch:
         patch.setattr(Run, "read", None)
         assert (cli("runs", "--json").json, cli("sync", "--json").json) == before
-    cli.train(run_name="second")
+    written("second")
     assert len(cli("runs", "--json").json["runs"]) == len(cli("sync", "--json").json["runs"]) == 2

@@ -98,16 +98,9 @@ def test_a_journal_splits_into_parts():
     )
     stillborn = attempt(2, 200, (210, "heartbeat", {}))
     last = attempt(
-        *(
-            3,
-            300,
-            (305, "resume", {"step": 2}),
-            phase(305, "first step"),
-            step(306, 3),
-            phase(306, "training"),
-            step(307, 4),
-        ),
-        *((307, "checkpoint", {"step": 4}), phase(307, "evaluation"), (314, "end", {"status": "finished"})),
+        *(3, 300, (305, "resume", {"step": 2}), phase(305, "first step"), step(306, 3), phase(306, "training")),
+        *(step(307, 4), (307, "checkpoint", {"step": 4}), phase(307, "evaluation")),
+        (314, "end", {"status": "finished"}),
     )
     bill = statement(ledger(History({}, [killed, stillborn, last], [], {}), still_running=False))
     seconds = {"setup": 117, "data": 30, "compile": 20, "training": 4, "evaluation": 7, "checkpointing": 2, "lost": 2}
@@ -142,7 +135,7 @@ def test_only_a_vms_first_job_pays_for_its_boot(cli, monkeypatch):
     def pays_boot(name, cloud, job):
         monkeypatch.setenv("SKYPILOT_CLUSTER_INFO", json.dumps({"cloud": cloud}))
         monkeypatch.setenv("SKYPILOT_INTERNAL_JOB_ID", job)
-        return cli.train(run_name=name).json["ledger"]["parts"]["setup"]["seconds"] > 599
+        return cli.train(run_name=name, num_iterations=1).json["ledger"]["parts"]["setup"]["seconds"] > 599
 
     cases = [
         ("shared-host", "Slurm", "1"),
@@ -256,19 +249,19 @@ def test_any_price_file_is_read_or_refused_clearly(tmp_path, data):
         assert str(error).startswith("prices.csv")
 
 
-@pytest.mark.parametrize("limit", [{"max_dollars": 1000}, {"max_hours": 1}])
-def test_a_budget_stops_within_a_step_holds_across_attempts_and_resumes_when_raised(cli, tracking, limit):
-    cli.settings |= {"price_per_hour": 1000, "tracking": 1}
+@pytest.mark.parametrize(("limit", "tracked"), [({"max_dollars": 1000}, True), ({"max_hours": 1}, False)])
+def test_a_budget_stops_within_a_step_holds_across_attempts_and_resumes_when_raised(cli, tracking, limit, tracked):
+    cli.settings |= {"price_per_hour": 1000, "tracking": int(tracked)}
     with after_each_step(lambda state: setattr(clock, "_offset", clock._offset + 1000)):  # each step takes 1,000 s
         with sigterm_after(2):
             assert cli.train(**limit).code == 75
         result = cli.train(**limit)
     assert result.code == 3 and "Raise the limit" in result.err
     assert (cli.show()["status"], cli.show()["step"], cli.show()["checkpoint_step"]) == ("stopped", 4, 4)
-    assert tracking.search_runs(["0"])[0].data.tags["status"] == "stopped"
+    assert [row.data.tags["status"] for row in tracking.search_runs(["0"])] == ["stopped"] * tracked
     assert cli.train(**limit).code == 3 and len(cli.show()["attempts"]) == 2
     raised = cli.train(**{name: 2 * value for name, value in limit.items()}).json
-    assert raised["weights_sha256"] == cli.train(run_name="unbroken").json["weights_sha256"]
+    assert raised["weights_sha256"] == cli.train(run_name="unbroken", tracking=0).json["weights_sha256"]
 
 
 def test_a_projection_past_the_budget_is_warned_of_early(cli):

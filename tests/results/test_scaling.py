@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from helpers import flags, shared
-from nanochat.results.multiplier import Outcome, multiplier
 from nanochat.results.scaling import COVERAGE, Unsupported, fit
+from nanochat.results.verdict import Outcome, multiplier
 
 
 def a_law(rng):

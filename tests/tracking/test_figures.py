@@ -9,7 +9,7 @@ from helpers import flags, logged_steps
 from journals import WrittenRun, val_bpb_at
 from nanochat.store.storage import LocalStore
 from nanochat.tracking.mlflow.board import BOARD_TAG
-from nanochat.tracking.mlflow.fields import NOTE_TAG, PARENT_TAG
+from nanochat.tracking.mlflow.row import NOTE_TAG, PARENT_TAG
 from nanochat.tracking.mlflow.sync import Syncer
 from nanochat.tracking.terminal import Terminal
 

@@ -16,7 +16,7 @@ from nanochat.store import attempt
 from nanochat.tracking import system
 from nanochat.tracking.mlflow import sweeps, sync
 from nanochat.tracking.mlflow.board import BOARD_TAG
-from nanochat.tracking.mlflow.fields import NOTE_TAG, PARENT_TAG
+from nanochat.tracking.mlflow.row import NOTE_TAG, PARENT_TAG
 from nanochat.tracking.mlflow.view import MlflowView
 from tasks import jsonl
 

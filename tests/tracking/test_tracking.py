@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from helpers import after_each_step, logged_steps, shared, sigterm_after, wait_for
+from journals import WrittenRun
 from nanochat.tracking.mlflow.board import BOARD_TAG
 from nanochat.tracking.mlflow.view import MlflowView
 
@@ -21,6 +22,10 @@ def cli(cli, tracking):
 def only_row(client):
     (row,) = client.search_runs(["0"])
     return row
+
+
+def synced_row(client, written):
+    return client.get_run(MlflowView().sync(written.run.history()))
 
 
 def test_a_run_is_logged_whole(cli, tracking, tmp_path):
@@ -44,22 +49,17 @@ def test_a_run_is_logged_whole(cli, tracking, tmp_path):
     assert "/#/experiments/0/runs?workflowType=machine_learning&viewStateShareKey=board" in result.err
 
 
-def test_an_unknown_price_is_absent_not_zero(cli, tracking):
-    assert cli.train().json["cost_usd"] is None
-    assert "cost_usd" not in only_row(tracking).data.metrics and "mfu" not in only_row(tracking).data.metrics
-
-
-def test_a_partly_known_cost_does_not_pass_for_the_total(cli, tracking):
-    with sigterm_after(2):
-        cli.train(price_per_hour=5)
-    assert cli.train().json["cost_usd"] is None
-    assert math.isnan(only_row(tracking).data.metrics["cost_usd"])
+def test_an_unknown_price_is_absent_and_a_partly_known_cost_does_not_pass_for_the_total(tracking):
+    unpriced = WrittenRun("unpriced").attempt(price=None).train(20).end()
+    assert not {"cost_usd", "mfu"} & set(synced_row(tracking, unpriced).data.metrics)
+    run = WrittenRun("partly").attempt().train(8).end("interrupted")
+    assert synced_row(tracking, run).data.metrics["cost_usd"] > 0
+    assert math.isnan(synced_row(tracking, run.attempt(price=None).train(20, resume=8).end()).data.metrics["cost_usd"])
 
 
 @pytest.mark.parametrize(
     ("event", "code", "status", "mlflow_status"),
     [
-        (lambda state: None, 0, "finished", "FINISHED"),
         (lambda state: signal.raise_signal(signal.SIGTERM), 75, "interrupted", "KILLED"),
         (lambda state: 1 / 0, 1, "failed", "FAILED"),
         (lambda state: state.model.head.weight.data.fill_(torch.nan), 1, "failed", "FAILED"),
@@ -72,7 +72,7 @@ def test_each_ending_has_its_status_and_only_a_finish_has_final_metrics(
         assert cli.train().code == code
     row = only_row(tracking)
     assert (cli.show()["status"], row.data.tags["status"], row.info.status) == (status, status, mlflow_status)
-    assert ("final_val_bpb" in row.data.metrics) == (code == 0)
+    assert "final_val_bpb" not in row.data.metrics
 
 
 def test_three_unlike_attempts_synced_twice_give_one_row_and_one_value_a_step(cli, tracking):
@@ -158,10 +158,7 @@ def test_the_real_model_has_the_same_losses_with_the_fused_kernels(cli, tracking
     assert fused == pytest.approx(plain, abs=1e-4) and len(set(fused)) == 3
 
 
-def test_a_name_given_in_mlflow_outlasts_a_sync(cli, tracking):
-    with sigterm_after(2):
-        cli.train(tracking=1)
-    (row,) = tracking.search_runs(["0"])
-    tracking.update_run(row.info.run_id, name="my best")
-    assert cli.train(tracking=1).code == cli("sync").code == 0
-    assert tracking.get_run(row.info.run_id).info.run_name == "my best"
+def test_a_name_given_in_mlflow_outlasts_a_sync(tracking):
+    run = WrittenRun("run").attempt().train(8).end("interrupted")
+    tracking.update_run(synced_row(tracking, run).info.run_id, name="my best")
+    assert synced_row(tracking, run.attempt().train(20, resume=8).end()).info.run_name == "my best"

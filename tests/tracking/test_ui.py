@@ -181,6 +181,8 @@ def test_on_a_laptop_the_bare_address_opens_a_readable_view_that_lasts(cli, page
     expect(dollars.locator(".js-line")).to_have_count(4)
     expect(dollars).to_be_in_viewport(ratio=0.9)
     expect(page.get_by_text("val_bpb against dollars", exact=False).last).to_be_in_viewport()
+    title = page.locator("h4", has_text=re.compile("^val_bpb$")).first
+    assert title.evaluate("title => getComputedStyle(title, '::after').content") == '" against dollars"'
     assert shown_text(name).endswith("letters-seed=0")
     page.mouse.move(900, 300)
     page.mouse.wheel(0, 500)

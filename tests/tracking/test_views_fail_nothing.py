@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from helpers import after_each_step, flags, logged_steps
+from journals import WrittenRun
 from nanochat.config import Execution
 from nanochat.results import series
 from nanochat.store.attempt import attempt_info
@@ -47,7 +48,7 @@ def test_metrics_do_not_wait_for_artifacts_nor_one_run_for_another(cli, tracking
 def test_two_syncs_on_a_new_database(cli, tmp_path):
     from mlflow import MlflowClient
 
-    cli.train()
+    WrittenRun("run", 6).attempt().train(6).end()
     uri = f"sqlite:///{tmp_path}/new.db"
     syncs = [cli.spawn(*NANOCHAT, "sync", env=os.environ | {"MLFLOW_TRACKING_URI": uri}) for _ in range(2)]
     assert all(each.exits_with(0) and "rror" not in each.output for each in syncs)
@@ -59,9 +60,8 @@ def test_two_copies_of_a_sweep_share_its_runs(cli):
     words = "sweep", "--yes", "--name", "s", "--seeds", "0,1", *flags(cli.settings | {"run_name": None})
     sweeps = [cli.spawn(*NANOCHAT, *words) for _ in range(2)]
     assert all(each.exits_with(0) for each in sweeps)
-    assert [(run["status"], len(run["attempts"])) for run in cli("runs", "--json").json["runs"]] == [
-        ("finished", 1)
-    ] * 2
+    runs = cli("runs", "--json").json["runs"]
+    assert [(run["status"], len(run["attempts"])) for run in runs] == [("finished", 1)] * 2
 
 
 def test_a_live_sync_reads_only_what_is_new():

@@ -3,80 +3,72 @@
 import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
 
-from nanochat.results.core_results import core_columns, core_results
+from nanochat.results.core_results import core_results
 from nanochat.results.report import REPORT
 from nanochat.store.history import History
 from nanochat.store.redaction import redact
 from nanochat.store.run import Run
 from nanochat.store.source import committed_source, diff, stored_source
 from nanochat.store.storage import LocalStore, fingerprint
-from nanochat.tracking.mlflow.fields import CORE_TAG, TABLES_TAG, samples_text
+from nanochat.tracking.mlflow.row import Row
 
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-    from mlflow.entities import Run as MlflowRun
+CORE_COLUMNS = ("accuracy", "centered", "stderr", "baseline", "examples")
 
 
-def log_results(client: "MlflowClient", row: "MlflowRun", history: History) -> None:
-    """The samples and CORE's tables."""
-    row_id, samples = row.info.run_id, list(history.results("samples"))
-    tables = row.data.tags.get(TABLES_TAG, row.data.tags.get(CORE_TAG, "")).split()
-    for event, _ in core_results(history):
-        if (key := event["key"][:8]) not in tables:
-            client.log_table(row_id, core_columns(event), f"core/step{event['step']}-{key}.json")
-            tables.append(key)
-            client.set_tag(row_id, TABLES_TAG, " ".join(tables))
-    if samples and row.data.tags.get("nanochat.samples") != str(len(samples)):
-        client.log_text(row_id, samples_text(samples), "samples.txt")
-        client.set_tag(row_id, "nanochat.samples", str(len(samples)))
+def log_results(row: Row, history: History) -> None:
+    """CORE's tables and the samples, which a run makes as it trains."""
+    tables = {f"core/step{each['step']}-{each['key'][:8]}.json": each["tasks"] for each, _ in core_results(history)}
+    logged = {each.path for each in row.client.list_artifacts(row.id, "core")} if tables else set()
+    for path in sorted(tables.keys() - logged):
+        columns = {name: [task.get(name) for task in tables[path].values()] for name in CORE_COLUMNS}
+        row.client.log_table(row.id, {"task": list(tables[path])} | columns, path)
+    pages = [
+        f"=== step {event['step']} ===\n" + "".join(f"[{s['prompt']}]{s['text']}\n\n" for s in event["samples"])
+        for event in history.results("samples")
+    ]
+    if pages and row.tags.get("nanochat.samples") != str(len(pages)):
+        row.client.log_text(row.id, "".join(pages), "samples.txt")
+        row.log(tags={"nanochat.samples": str(len(pages))})
 
 
-def log_files(client: "MlflowClient", row: "MlflowRun", run: Run, history: History, checkpoint: bool | None) -> None:
-    """Log the uncommitted edits, and a finished run's report; and its last checkpoint, if that was asked for."""
-    _log_edits(client, row, run, history)
-    if not (history.finished and history.attempts):
-        return
-    folders = {kind: f"{run.folder}/{kind}" for kind in (REPORT, "speedrun")}
-    if history.attempts[-1].info["execution"]["upload_checkpoint"] if checkpoint is None else checkpoint:
-        folders["checkpoint"] = history.saved()["folder"]
-    for kind, folder in folders.items():
-        files = run.store.versions(folder)
-        # A report that went without its pictures has another mark, so it goes again.
-        version = fingerprint(files) if kind == "checkpoint" else fingerprint(files, "with pictures")
-        if files and row.data.tags.get(f"nanochat.{kind}") != version:
-            if kind == "checkpoint":
-                for name in files:
-                    with run.store.as_file(f"{folder}/{name}") as path:
-                        client.log_artifact(row.info.run_id, str(path), kind)
-            else:
-                log_report(client, row.info.run_id, {name: run.store.read(f"{folder}/{name}") for name in files}, kind)
-            client.set_tag(row.info.run_id, f"nanochat.{kind}", version)
+def log_files(row: Row, run: Run, history: History) -> None:
+    """The uncommitted edits, if this checkout has the run's commit, and a finished run's reports."""
+    code = history.last_to_save().info["code"] if history.attempts else None
+    if code and code.get("git_dirty") and row.tags.get("nanochat.edits") != code["sha256"]:
+        before, after = committed_source(code["git_commit"]), stored_source(run, code["sha256"])
+        if before and after:
+            row.client.log_text(row.id, redact(diff(before, after)), "code/uncommitted.diff")
+            row.log(tags={"nanochat.edits": code["sha256"]})
+    for kind in (REPORT, "speedrun") if history.finished else ():
+        files = run.store.versions(folder := f"{run.folder}/{kind}")
+        version = fingerprint(files, "with pictures")  # so that one that was logged without them goes again
+        if files and row.tags.get(f"nanochat.{kind}") != version:
+            log_report(row, {name: run.store.read(f"{folder}/{name}") for name in files}, kind)
+            row.log(tags={f"nanochat.{kind}": version})
 
 
-def log_report(client: "MlflowClient", row_id: str, files: dict[str, bytes], folder: str) -> None:
+def log_checkpoint(row: Row, run: Run, history: History) -> None:
+    files = run.store.versions(folder := history.saved()["folder"])
+    if files and row.tags.get("nanochat.checkpoint") != fingerprint(files):
+        for name in files:
+            with run.store.as_file(f"{folder}/{name}") as path:
+                row.client.log_artifact(row.id, str(path), "checkpoint")
+        row.log(tags={"nanochat.checkpoint": fingerprint(files)})
+
+
+def log_report(row: Row, files: dict[str, bytes], folder: str) -> None:
     def link(found: re.Match[str]) -> str:
-        return f"]({picture_url(client, row_id, f'{folder}/{found[1]}')})" if found[1] in files else found[0]
+        return f"]({picture_url(row, f'{folder}/{found[1]}')})" if found[1] in files else found[0]
 
     with TemporaryDirectory() as local:
         for name, data in files.items():
             data = re.sub(r"(?<!\\)]\(([\w-]+\.png)\)", link, data.decode()).encode() if name.endswith(".md") else data
             LocalStore(Path(local)).write(name, data)
-        client.log_artifacts(row_id, local, folder)
+        row.client.log_artifacts(row.id, local, folder)
 
 
-def picture_url(client: "MlflowClient", row_id: str, path: str) -> str:
+def picture_url(row: Row, path: str) -> str:
     """MLflow draws only a URL with a scheme. One with no host means the page's own server, wherever that is."""
-    return f"{'https' if client.tracking_uri.startswith('https') else 'http'}:get-artifact?run_id={row_id}&path={path}"
-
-
-def _log_edits(client: "MlflowClient", row: "MlflowRun", run: Run, history: History) -> None:
-    """Against the run's commit, if this checkout has it."""
-    if not (history.attempts and (code := history.last_to_save().info["code"]).get("git_dirty")):
-        return
-    if row.data.tags.get("nanochat.edits") != code["sha256"]:
-        before, after = committed_source(code["git_commit"]), stored_source(run, code["sha256"])
-        if before and after:
-            client.log_text(row.info.run_id, redact(diff(before, after)), "code/uncommitted.diff")
-            client.set_tag(row.info.run_id, "nanochat.edits", code["sha256"])
+    scheme = "https" if row.client.tracking_uri.startswith("https") else "http"
+    return f"{scheme}:get-artifact?run_id={row.id}&path={path}"

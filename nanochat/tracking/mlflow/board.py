@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 from nanochat.config import AUTO, HOW_IT_COMPUTES, Experiment
 from nanochat.results.series import COST_AT_EVAL
 from nanochat.results.sweeps import axes_of
-from nanochat.tracking.mlflow.fields import NOTE_TAG, PATH_SETTINGS
+from nanochat.tracking.mlflow.fields import PATH_SETTINGS
+from nanochat.tracking.mlflow.row import NOTE_TAG, Row
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
-    from mlflow.entities import Run as MlflowRun
 
 BOARD_TAG = "mlflow.sharedViewState.board"
 # For a server that is not `nanochat ui`'s, and so lacks landing.js.
@@ -30,8 +30,8 @@ def board_path(experiment_id: str) -> str:
 
 def update_board(client: "MlflowClient", experiment_id: str) -> None:
     """The kind and the description are set only if there is none, since the user can change them."""
-    experiment, rows = client.get_experiment(experiment_id), client.search_runs([experiment_id])
-    state = _view([row for row in rows if "total_params" in row.data.params])
+    experiment, runs = client.get_experiment(experiment_id), client.search_runs([experiment_id])
+    state = _view([Row(client, run) for run in runs if "total_params" in run.data.params])
     # The Views menu lists only what has a name, and older servers read only the bare state.
     named = {"name": "val_bpb and cost", "createdAt": experiment.creation_time or 0, "state": json.dumps(state)}
     about = (
@@ -47,10 +47,10 @@ def update_board(client: "MlflowClient", experiment_id: str) -> None:
             client.set_experiment_tag(experiment_id, key, value)
 
 
-def _view(rows: list["MlflowRun"]) -> dict[str, object]:
+def _view(rows: list[Row]) -> dict[str, object]:
     # What matters most comes first, and a long name is cut short, so that a laptop's screen shows what differs.
     columns = ["metrics.`val_bpb`", "metrics.`cost_usd`"]
-    if any("parent.name" in row.data.tags for row in rows):  # or a branch would pass for a cheap run
+    if any("parent.name" in row.tags for row in rows):  # or a branch would pass for a cheap run
         columns += ["metrics.`cost_with_ancestors_usd`", "tags.`parent.name`", "tags.`parent.step`"]
     columns += [*_differing(rows)[:MOST_SETTINGS], "tags.`status`", *(f"metrics.`{name}`" for name in _METRICS)]
     widths = {_NAME_COLUMN: min(80 + 7 * max((len(row.info.run_name or "") for row in rows), default=16), 340)}
@@ -79,26 +79,26 @@ def _view(rows: list["MlflowRun"]) -> dict[str, object]:
     }
 
 
-def _width(column: str, rows: list["MlflowRun"]) -> int:
+def _width(column: str, rows: list[Row]) -> int:
     """In pixels, for its title and its longest text."""
     kind, name = column.removesuffix("`").split(".`")
-    texts = [] if kind == "metrics" else [getattr(row.data, kind).get(name, "") for row in rows]
+    texts = [] if kind == "metrics" else [getattr(row, kind).get(name, "") for row in rows]
     return max(100, 50 + 7 * len(name), *(min(30 + 7 * len(text), 320) for text in texts))
 
 
-def _differing(rows: list["MlflowRun"]) -> list[str]:
+def _differing(rows: list[Row]) -> list[str]:
     """The columns of the settings that differ, with those that a sweep varied first."""
     usual = {name: None if value in (AUTO, None) else str(value) for name, value in asdict(Experiment()).items()}
-    axes = [axis for row in rows for axis in axes_of(row.data.tags.get("execution.run_name", ""))]
+    axes = [axis for row in rows for axis in axes_of(row.tags.get("execution.run_name", ""))]
     columns = []
     for name in dict.fromkeys([*axes, "code", *usual, *HOW_IT_COMPUTES]):
         if name in usual:  # a setting newer than the run had its default
-            column, values = f"params.`{name}`", {row.data.params.get(name, usual[name]) for row in rows}
-            if name in PATH_SETTINGS and len({row.data.tags.get(name) for row in rows}) == len(values):
+            column, values = f"params.`{name}`", {row.params.get(name, usual[name]) for row in rows}
+            if name in PATH_SETTINGS and len({row.tags.get(name) for row in rows}) == len(values):
                 column = f"tags.`{name}`"  # the short form tells them apart as well
         else:
             tag = {"code": "code.training_sha256", "from": "parent.name"}.get(name, f"execution.{name}")
-            column, values = f"tags.`{tag}`", {row.data.tags.get(tag) for row in rows}
+            column, values = f"tags.`{tag}`", {row.tags.get(tag) for row in rows}
         if len(values) > 1:
             columns.append(column)
     return columns

@@ -30,7 +30,10 @@
 
   // A sweep's names differ at their ends, so a long one loses its start. The marks keep its characters in order.
   const names = `:is(.ag-cell a[href*="/runs/"] span, [data-testid="experiment-view-compare-runs-card"] svg + span)`;
-  const style = `${names} { direction: rtl } ${names}::before, ${names}::after { content: "\\200e" / "" }`;
+  let style = `${names} { direction: rtl } ${names}::before, ${names}::after { content: "\\200e" / "" }`;
+  // A view cannot name a chart that has a metric as its x-axis.
+  const byDollars = `[data-testid="experiment-view-compare-runs-card"]:has(.xtitle[data-unformatted^="cost_usd"])`;
+  style += `${byDollars} h4::after { content: " against dollars" }`;
   document.head.append(Object.assign(document.createElement("style"), { textContent: style }));
 
   try {

@@ -15,11 +15,15 @@ from nanochat.stop import Stop
 from nanochat.store import clock
 from nanochat.store.run import MODELS, RUNS, Run
 from nanochat.store.storage import Store, fingerprint, locked
+from nanochat.tracking.mlflow import artifacts
 from nanochat.tracking.mlflow.view import MlflowView
 from nanochat.tracking.terminal import Terminal
 
 WATCH_EVERY_S = 5
+SYNCED_TAG = "nanochat.synced"  # the version of the run's folder that its row shows in full
 REVISION = 4  # of what a sync logs. Raise it, and runs that are marked as synced are gone over again
+
+Key = tuple[str, str]  # a run's name, and its area of the store
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +45,8 @@ class Syncer:
         self._store, self._names, self._terminal, self._show_link = store, names, terminal, show_link
         self.view = MlflowView()
         self.view.check_uri()
-        self.synced: dict[tuple[str, str], dict[str, str]] = {}
-        self._runs: dict[tuple[str, str], Run] = {}  # kept, so that a running run's journal is read only where it grew
-        self._live: dict[tuple[str, str], str] = {}  # the ids of the runs that were last seen running
+        self.synced: dict[Key, dict[str, str]] = {}
+        self._live: dict[Key, tuple[Run, str]] = {}  # with its id; kept, so that a journal is read only where it grew
         self._problems: list[str] = []
 
     def watch(self, check: Callable[[], object] = lambda: None) -> None:
@@ -82,53 +85,63 @@ class Syncer:
             self._terminal.say(self.view.link_line())
         return self._problems
 
-    def _sync_all(self, versions: dict[tuple[str, str], str]) -> None:
-        view, up_to_date = self.view, self.view.synced_versions()
-        marks: dict[str, str] = {}
+    def _sync_all(self, versions: dict[Key, str]) -> None:
+        view, up_to_date, at_rest = self.view, self._marked_rows(), []
         for key in self._live.keys() - versions.keys():  # a command that is refused frees its run's name
-            view.forget(self._live.pop(key))
+            view.forget(self._live.pop(key)[1])
             self.synced.pop(key, None)
-            self._runs.pop(key, None)
         for key, version in versions.items():
             if version in up_to_date:
                 self.synced[key] = up_to_date[version]
                 continue
             with self._alone(key[0]):
-                if result := self._sync_one(*key):
+                if result := self._sync_one(key):
                     if self.synced.get(key) != result:
                         self._terminal.say(f"{result['name']}: {result['status']}")
                     self.synced[key] = result
                     if result["status"] != "running":  # which time alone can change
-                        marks[result["mlflow_run_id"]] = version
-                        del self._runs[key]
+                        at_rest.append(key)
         with self._alone("The experiment's saved view"):
             view.update_boards()
-        for sweep, rows in view.sweeps_behind():
-            held_back = {row: marks.pop(row) for row in rows if row in marks}  # so that a failure is tried again
+        for sweep in list(view.sweeps_behind):
             with self._alone(f"The sweep {sweep.name}"):
                 view.log_sweep(self._store, sweep)
-                marks |= held_back
-        for row, version in marks.items():
-            view.mark_synced(row, version)
+        failed = {sweep.name for sweep in view.sweeps_behind}  # their runs get no mark, so they are tried again
+        for key in at_rest:
+            if sweep_of(key[0], True) not in failed:
+                view.client.set_tag(self.synced[key]["mlflow_run_id"], SYNCED_TAG, versions[key])
 
-    def _sync_one(self, name: str, area: str) -> dict[str, str] | None:
-        run = self._runs.setdefault((name, area), Run(self._store, name, area))
+    def _marked_rows(self) -> dict[str, dict[str, str]]:
+        """By their mark, from one search."""
+        view, experiments, token, found = self.view, self.view.experiments(), None, {}
+        while True:
+            page = view.client.search_runs(experiments, f"tags.`{SYNCED_TAG}` != ''", page_token=token)
+            for row in page:
+                tags, view.experiment_id = row.data.tags, view.experiment_id or row.info.experiment_id
+                name = tags.get("execution.run_name", row.info.run_name)
+                found[tags[SYNCED_TAG]] = {"name": name, "status": tags["status"], "mlflow_run_id": row.info.run_id}
+            if not (token := page.token):
+                return found
+
+    def _sync_one(self, key: Key) -> dict[str, str] | None:
+        run, known_id = self._live.get(key) or (Run(self._store, *key), None)
         history = run.history()
-        run_id, status = history.record["id"], run_status(history)
-        if (before := self._live.pop((name, area), run_id)) != run_id:
-            self.view.forget(before)
-            history = (run := Run(self._store, name, area)).history()  # nothing that was read of the other holds
-            self._runs[name, area], status = run, run_status(history)
+        self._live.pop(key, None)
+        if known_id and known_id != history.record["id"]:  # another run has taken its name
+            self.view.forget(known_id)
+            return self._sync_one(key)
         # Until its first attempt, a run has neither the status nor the start that its row needs.
-        starting = area == RUNS and not history.attempts and clock.now() - history.record["created"] < SILENT_FOR_S
+        starting = run.area == RUNS and not history.attempts and clock.now() - history.record["created"] < SILENT_FOR_S
         if starting or self.view.was_deleted(history):
             return None
-        if status == "running":
-            self._live[name, area] = run_id
-        row_id = self.view.sync(history)
-        self.view.log_results(history)
-        self.view.log_files(run, history)
-        return {"name": name, "status": status, "mlflow_run_id": row_id}
+        if (status := run_status(history)) == "running":
+            self._live[key] = run, history.record["id"]
+        self.view.sync(history)
+        artifacts.log_results(row := self.view.row_of(history), history)
+        artifacts.log_files(row, run, history)
+        if history.finished and history.attempts[-1].info["execution"]["upload_checkpoint"]:
+            artifacts.log_checkpoint(row, run, history)
+        return {"name": run.name, "status": status, "mlflow_run_id": row.id}
 
     @contextlib.contextmanager
     def _alone(self, what: str) -> Iterator[None]:

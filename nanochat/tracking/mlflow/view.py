@@ -12,31 +12,17 @@ from urllib.parse import urlparse
 from nanochat.errors import UserError
 from nanochat.results.billing import last_heard
 from nanochat.results.series import COST_AT_EVAL, TOTALS, new_points
-from nanochat.results.summary import run_status
 from nanochat.store.history import History
-from nanochat.store.run import Run
 from nanochat.store.storage import Store, fingerprint, locked
-from nanochat.tracking.mlflow import artifacts, metrics, sweeps
+from nanochat.tracking.mlflow import fields, metrics, sweeps
 from nanochat.tracking.mlflow.after_launcher import DELETE, fix_status_after_exit
 from nanochat.tracking.mlflow.board import ONE_CLICK, board_path, update_board
-from nanochat.tracking.mlflow.fields import (
-    PARENT_TAG,
-    PRICE_TAGS,
-    STATUSES,
-    datasets_of,
-    description_of,
-    note_tags,
-    params_of,
-    tags_of,
-)
-from nanochat.tracking.mlflow.successor import replace_row
+from nanochat.tracking.mlflow.row import PARENT_TAG, Row, rows_tagged
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
-    from mlflow.entities import Run as MlflowRun
 
 ID_TAG = "nanochat.id"
-SYNCED_TAG = "nanochat.synced"
 SPARE_TAG = "nanochat.launcher_of"
 _DEFAULT_ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -58,10 +44,10 @@ class MlflowView:
         self.uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path('mlflow.db').absolute()}"
         self._launcher_row = launcher_row
         self.adopt_launcher_row = True  # as the row of a run that has none
-        self._rows: dict[str, str] = {}
+        self._rows: dict[str, str] = {}  # each row's id, by its run's
         self.experiment_id: str | None = None
         self._boards_behind: set[str] = set()
-        self._sweeps_behind: dict[sweeps.SweepKey, set[str]] = {}
+        self.sweeps_behind: set[sweeps.SweepKey] = set()  # a run has changed since their comparison was logged
 
     @cached_property
     def client(self) -> "MlflowClient":
@@ -118,70 +104,59 @@ class MlflowView:
         return None if words and words[1] in _GENERATOR_PREDICATES and words[2] in _GENERATOR_NOUNS else name
 
     def sync(self, history: History) -> str:
-        """Returns the id of the MLflow run."""
-        from mlflow.entities import Param, RunTag
-
-        row, wanted = self._row(history), tags_of(history)
-        repriced = "cost_usd" in row.data.metrics and any(row.data.tags.get(k) != wanted.get(k) for k in PRICE_TAGS)
-        if wanted["status"] != "running":  # a live run keeps its row, and may yet regain the steps that it lost
+        """All but the artifacts. Returns the row's id."""
+        row, tags = self.row_of(history), fields.tags_of(history)
+        status = tags["status"]
+        repriced = "cost_usd" in row.latest and any(row.tags.get(key) != tags.get(key) for key in fields.PRICE_TAGS)
+        if status != "running":  # a live run keeps its row, and may yet regain the steps that it lost
             row = self._true_row(row, history, repriced)
         elif repriced:
-            wanted = {key: value for key, value in wanted.items() if key not in PRICE_TAGS}
-        row_id, wanted = row.info.run_id, wanted | note_tags(row, description_of(history))
-        if "status" not in row.data.tags:  # only at first, so that a name given in MLflow stays
-            wanted["mlflow.runName"] = history.record["name"]
+            tags = {key: value for key, value in tags.items() if key not in fields.PRICE_TAGS}
+        tags |= row.note_tags(fields.description_of(history))
+        if "status" not in row.tags:  # only at first, so that a name given in MLflow stays
+            tags["mlflow.runName"] = history.record["name"]
         base_id = history.record["experiment"].get("base_id")
-        if base_id and PARENT_TAG not in row.data.tags and (base := self._find(base_id)):
-            wanted[PARENT_TAG] = base.info.run_id
+        if base_id and PARENT_TAG not in row.tags and (base := self._find(base_id)):
+            tags[PARENT_TAG] = base.id
         if sweep := sweeps.find_sweep(history, row.info.experiment_id):
-            wanted |= sweeps.nesting_tags(self.client, row, sweep)
-            if not wanted["status"] == row.data.tags.get("status") == "running":  # steps change no comparison
-                self._sweeps_behind.setdefault(sweep, set()).add(row_id)
-        tags = [RunTag(key, value) for key, value in wanted.items() if row.data.tags.get(key) != value]
-        # `mlflow run` has logged some already, in its own spelling, and a parameter can never change.
-        params = [Param(key, value) for key, value in params_of(history).items() if key not in row.data.params]
-        if tags or params:
-            self.client.log_batch(row_id, params=params, tags=tags, synchronous=True)
+            tags |= sweeps.nesting_tags(row, sweep)
+            if not status == row.tags.get("status") == "running":  # steps change no comparison
+                self.sweeps_behind.add(sweep)
+        if row.log(params=fields.params_of(history), tags=tags):
             self._boards_behind.add(row.info.experiment_id)
-        metrics.sync_series(self.client, row, history)
-        self._sync_status(row, history)
-        metrics.sync_core(self.client, row, history)
-        metrics.sync_chats(self.client, row, history)
-        if not (row.inputs and row.inputs.dataset_inputs) and (datasets := datasets_of(history)):
-            self.client.log_inputs(row_id, datasets)
-        if wanted["status"] != "running" and row.outputs and row.outputs.model_outputs:
-            metrics.sync_models(self.client, self.client.get_run(row_id))
-        return str(row_id)
+        metrics.sync_series(row, history)
+        logs = history.attempts or history.evaluations
+        ending = fields.mlflow_status(status), int((last_heard(logs[-1]) if logs else history.record["created"]) * 1000)
+        if (row.info.status, row.info.end_time) != ending:  # while it runs too, for its Duration
+            self.client.set_terminated(row.id, *ending)
+        metrics.sync_scores(row, history)
+        if not row.datasets and (datasets := fields.datasets_of(history)):
+            self.client.log_inputs(row.id, datasets)
+        if status != "running" and row.models:
+            metrics.sync_models(self.client, self.client.get_run(row.id))
+        return row.id
 
-    def _true_row(self, row: "MlflowRun", history: History, repriced: bool) -> "MlflowRun":
+    def _true_row(self, row: Row, history: History, repriced: bool) -> Row:
         """This row, or a new one if it shows what no further point can put right."""
-        if not history.attempts or row.info.run_id == self._launcher_row:  # which `mlflow run` still needs
+        if not history.attempts or row.id == self._launcher_row:  # which `mlflow run` still needs
             return row
         series = {point.name: point for point in new_points(history, {})}
-        shown = next((each for each in row.data.to_proto().metrics if each.key == "val_bpb"), None)
-        kept = series.get("val_bpb")
+        shown, kept = row.latest.get("val_bpb"), series.get("val_bpb")
         lost = shown and not (kept and (kept.step > shown.step or (kept.step, kept.value) == (shown.step, shown.value)))
         begun_late = row.info.start_time == int(history.record["created"] * 1000) != _start_of(history)
         if repriced or begun_late or lost:
             started = _start_of(history) if begun_late else row.info.start_time
-            without = {*series, *TOTALS, "val_bpb", COST_AT_EVAL, *PRICE_TAGS}
-            row = replace_row(self.client, row, ID_TAG, started, without)
-            self._rows[history.record["id"]] = row.info.run_id
+            row = row.replace(ID_TAG, started, without={*series, *TOTALS, "val_bpb", COST_AT_EVAL, *fields.PRICE_TAGS})
+            self._rows[history.record["id"]] = row.id
         return row
 
     def forget(self, run_id: str) -> None:
         """Ends the row of a run that has left the store. One that never trained was a mistake, and goes too."""
         if (row := self._find(run_id)) and row.info.status == "RUNNING":
-            self.client.set_tag(row.info.run_id, "status", "interrupted")
-            self.client.set_terminated(row.info.run_id, "KILLED", row.info.end_time)
-            if "loss" not in row.data.metrics:
-                self.client.delete_run(row.info.run_id)
-
-    def log_results(self, history: History) -> None:
-        artifacts.log_results(self.client, self._row(history), history)
-
-    def log_files(self, run: Run, history: History, checkpoint: bool | None = None) -> None:
-        artifacts.log_files(self.client, self._row(history), run, history, checkpoint)
+            row.log(tags={"status": "interrupted"})
+            self.client.set_terminated(row.id, "KILLED", row.info.end_time)
+            if "loss" not in row.latest:
+                self.client.delete_run(row.id)
 
     def update_boards(self) -> None:
         """The saved view of each experiment in which a sync has changed a run's settings."""
@@ -189,99 +164,67 @@ class MlflowView:
             update_board(self.client, experiment)
             self._boards_behind.discard(experiment)
 
-    def sweeps_behind(self) -> list[tuple[sweeps.SweepKey, set[str]]]:
-        """Those with a run that was synced since their comparison was logged, and the rows of those runs."""
-        return list(self._sweeps_behind.items())
-
     def log_sweep(self, store: Store, sweep: sweeps.SweepKey) -> None:
-        sweeps.log_comparison(self.client, store, sweep)
-        del self._sweeps_behind[sweep]
-
-    def _sync_status(self, row: "MlflowRun", history: History) -> None:
-        row_id, status = row.info.run_id, run_status(history)
-        if (logs := history.attempts or history.evaluations) or status == "finished":
-            ended = int((last_heard(logs[-1]) if logs else history.record["created"]) * 1000)
-        else:
-            ended = row.info.start_time
-        if (row.info.status, row.info.end_time) != (STATUSES[status], ended):  # while it runs too, for its Duration
-            self.client.set_terminated(row_id, STATUSES[status], ended)
-
-    def mark_synced(self, row_id: str, version: str) -> None:
-        self.client.set_tag(row_id, SYNCED_TAG, version)
-
-    def synced_versions(self) -> dict[str, dict[str, str]]:
-        """The rows that `mark_synced` has marked, by their mark, from one search."""
-        experiments, token, found = [each.experiment_id for each in self.client.search_experiments()], None, {}
-        while True:
-            page = self.client.search_runs(experiments, f"tags.`{SYNCED_TAG}` != ''", page_token=token)
-            for row in page:
-                tags, self.experiment_id = row.data.tags, self.experiment_id or row.info.experiment_id
-                found[tags[SYNCED_TAG]] = {
-                    "name": tags.get("execution.run_name", row.info.run_name),
-                    "status": tags["status"],
-                    "mlflow_run_id": row.info.run_id,
-                }
-            if not (token := page.token):
-                return found
+        sweeps.log_sweep(self.client, store, sweep)
+        self.sweeps_behind.discard(sweep)
 
     def was_deleted(self, history: History) -> bool:
         """Whether the user has deleted the run's row, and so would not thank a sync for a new one."""
         run_id = history.record["id"]
-        if run_id in self._rows:
-            return bool(self._row(history).info.lifecycle_stage == "deleted")
-        return self._find(run_id, deleted=True) is not None and self._find(run_id) is None
+        return self._find(run_id, in_bin=True) is not None and self._find(run_id) is None
 
     def release_launcher_row(self) -> None:
         """Call last. Removes the row that `mlflow run` made if it stands for no run, and else guards its status."""
         if self._launcher_row:
-            row = self.client.get_run(self._launcher_row)
-            if ID_TAG not in row.data.tags and not row.data.metrics:
-                fix_status_after_exit(self._launcher_row, DELETE)
+            row = self._read(self._launcher_row)
+            if ID_TAG not in row.tags and not row.latest:
+                fix_status_after_exit(row.id, DELETE)
             elif row.info.status == "KILLED":
-                fix_status_after_exit(self._launcher_row, "KILLED")
+                fix_status_after_exit(row.id, "KILLED")
 
-    def _fold_away_launcher_rows(self, row: "MlflowRun") -> None:
-        """A resume's spare row hides under the run's own while it lasts. Those that a kill left behind go now."""
-        row_id = row.info.run_id
-        for spare in self.client.search_runs([row.info.experiment_id], f"tags.`{SPARE_TAG}` = '{row_id}'"):
-            if spare.info.status != "RUNNING":
-                self.client.delete_run(spare.info.run_id)
-        if self._launcher_row and self._launcher_row != row_id:
-            for key, value in {SPARE_TAG: row_id, PARENT_TAG: row_id, "mlflow.runName": "(launcher)"}.items():
-                self.client.set_tag(self._launcher_row, key, value)
-
-    def _row(self, history: History) -> "MlflowRun":
-        record = history.record
-        if record["id"] in self._rows:
-            known = self.client.get_run(self._rows[record["id"]])
-            if known.info.lifecycle_stage != "deleted" or not self._find(record["id"]):  # or else it has been replaced
+    def row_of(self, history: History) -> Row:
+        """Makes it, if the run has none."""
+        run_id = history.record["id"]
+        if run_id in self._rows:
+            known = self._read(self._rows[run_id])
+            if known.info.lifecycle_stage != "deleted" or not self._find(run_id):  # or else it has been replaced
                 return known
-        row = self._find(record["id"])
-        if row is None:
-            if self._launcher_row and self.adopt_launcher_row:
-                self.client.set_tag(self._launcher_row, ID_TAG, record["id"])
-                made = self._launcher_row
-            else:
-                started, tags = _start_of(history), {ID_TAG: record["id"]}
-                made = self.client.create_run(self.default_experiment(), started, tags, record["name"]).info.run_id
-            row = self._find(record["id"]) or self.client.get_run(made)
-            if row.info.run_id != made:  # another process made one at the same moment
-                self.client.delete_tag(made, ID_TAG) if made == self._launcher_row else self.client.delete_run(made)
-        self._fold_away_launcher_rows(row)
+        row = self._find(run_id) or self._new_row(history)
+        # A resume's spare row hides under the run's own while it lasts. Those that a kill left behind go now.
+        for spare in row.pointed_to_by(SPARE_TAG):
+            if spare.info.status != "RUNNING":
+                self.client.delete_run(spare.id)
+        if self._launcher_row and self._launcher_row != row.id:
+            tags = {SPARE_TAG: row.id, PARENT_TAG: row.id, "mlflow.runName": "(launcher)"}
+            self._read(self._launcher_row).log(tags=tags)
         self._boards_behind.add(row.info.experiment_id)
-        self._rows[record["id"]], self.experiment_id = row.info.run_id, row.info.experiment_id
-        return self.client.get_run(self._rows[record["id"]])
+        self._rows[run_id], self.experiment_id = row.id, row.info.experiment_id
+        return self._read(row.id)  # a search leaves out its models
 
-    def _find(self, run_id: str, deleted: bool = False) -> "MlflowRun | None":
-        from mlflow.entities import ViewType
+    def _new_row(self, history: History) -> Row:
+        run_id, name = history.record["id"], history.record["name"]
+        if self._launcher_row and self.adopt_launcher_row:
+            self.client.set_tag(made := self._launcher_row, ID_TAG, run_id)
+        else:
+            made = self.client.create_run(
+                self.default_experiment(), _start_of(history), {ID_TAG: run_id}, name
+            ).info.run_id
+        row = self._find(run_id) or self._read(made)
+        if row.id != made:  # another process made one at the same moment
+            self.client.delete_tag(made, ID_TAG) if made == self._launcher_row else self.client.delete_run(made)
+        return row
 
+    def _read(self, row_id: str) -> Row:
+        return Row(self.client, self.client.get_run(row_id))
+
+    def _find(self, run_id: str, in_bin: bool = False) -> Row | None:
         if not re.fullmatch("[0-9a-f]+", run_id):
             raise ValueError(f"{run_id!r} is not a run's id")
-        experiments = [experiment.experiment_id for experiment in self.client.search_experiments()]
-        rows = self.client.search_runs(
-            experiments, f"tags.`{ID_TAG}` = '{run_id}'", ViewType.DELETED_ONLY if deleted else ViewType.ACTIVE_ONLY
-        )
-        return min(rows, key=lambda row: (-len(row.data.metrics), row.info.run_id), default=None)
+        rows = rows_tagged(self.client, self.experiments(), ID_TAG, run_id, in_bin)
+        return min(rows, key=lambda row: (-len(row.latest), row.id), default=None)
+
+    def experiments(self) -> list[str]:
+        return [experiment.experiment_id for experiment in self.client.search_experiments()]
 
     def default_experiment(self) -> str:
         if name := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
