@@ -7,11 +7,11 @@ from nanochat.cli.flags import add_fields, add_store, whole_number
 from nanochat.config import Execution, read_fields
 from nanochat.errors import UserError
 from nanochat.results.billing import last_heard
-from nanochat.results.figures import dollars
 from nanochat.results.index import all_summaries
 from nanochat.results.report import refresh_report
 from nanochat.results.series import cost_from_scratch
 from nanochat.results.summary import Summary, run_status, summarize
+from nanochat.results.tables import dollars
 from nanochat.store.history import History
 from nanochat.store.locations import open_store
 from nanochat.store.records import Price

@@ -6,9 +6,9 @@ from datetime import datetime
 
 from nanochat.cli.flags import add_store
 from nanochat.results.core_results import is_partial
-from nanochat.results.figures import dollars, duration, figure
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import Summary, last_active
+from nanochat.results.tables import dollars, duration, figure
 from nanochat.store.locations import open_store
 from nanochat.tracking.terminal import Terminal
 

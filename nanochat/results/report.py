@@ -6,13 +6,24 @@ import math
 import re
 from typing import Any
 
-from nanochat.results import tables
 from nanochat.results.compare import Comparison, priced, why_unusable
 from nanochat.results.core_results import core_headline
-from nanochat.results.figures import dollars, duration, figure
 from nanochat.results.series import new_points
 from nanochat.results.summary import MIXTURE, Summary, summarize, trained_attempts
-from nanochat.results.trials import importances
+from nanochat.results.sweeps import importances
+from nanochat.results.tables import (
+    COMPARISON_KEY,
+    Table,
+    as_csv,
+    attempts_table,
+    chat_table,
+    comparison_table,
+    core_table,
+    cost_table,
+    dollars,
+    duration,
+    figure,
+)
 from nanochat.store.history import History
 from nanochat.store.records import Settings
 from nanochat.store.redaction import redact_value
@@ -57,13 +68,13 @@ def report_files(history: History) -> dict[str, bytes]:
         page.append("![Training loss, and val_bpb by step and by what was spent](curves.png)")
     else:
         page.append("The plots need matplotlib; `nanochat report` draws them where it is installed.")
-    page += ["## Cost", markdown_table(tables.cost_table(summary)), f"Left out: {summary['ledger']['left_out']}."]
-    page += ["## Attempts", markdown_table(tables.attempts_table(summary))]
+    page += ["## Cost", markdown_table(cost_table(summary)), f"Left out: {summary['ledger']['left_out']}."]
+    page += ["## Attempts", markdown_table(attempts_table(summary))]
 
     if core := summary["core_result"]:
-        page += ["## CORE", core_headline(core), markdown_table(tables.core_table(core["tasks"]))]
+        page += ["## CORE", core_headline(core), markdown_table(core_table(core["tasks"]))]
     if summary["chat_tasks"]:
-        page += ["## Chat", f"At step {summary['chat_step']}", markdown_table(tables.chat_table(summary["chat_tasks"]))]
+        page += ["## Chat", f"At step {summary['chat_step']}", markdown_table(chat_table(summary["chat_tasks"]))]
     if samples := [[each["prompt"], each["text"]] for each in summary["samples"]]:
         page += ["## Samples", markdown_table([["prompt", "greedy continuation"], *samples])]
     settings = summary["experiment"] | {f"plan: {key}": value for key, value in summary["plan"].items()}
@@ -93,9 +104,9 @@ def pipeline_report(name: str, stages: dict[str, dict[str, Any]], histories: lis
 def comparison_files(name: str, comparison: Comparison) -> dict[str, bytes]:
     from nanochat.results.plots import frontier
 
-    table = markdown_table(tables.comparison_table(comparison["groups"]))
-    page = [f"# Sweep {markdown_text(name)}", table, markdown_text(tables.COMPARISON_KEY)]
-    files = {"comparison.csv": tables.as_csv(comparison).encode()}
+    table = markdown_table(comparison_table(comparison["groups"]))
+    page = [f"# Sweep {markdown_text(name)}", table, markdown_text(COMPARISON_KEY)]
+    files = {"comparison.csv": as_csv(comparison).encode()}
     if points := priced(comparison["groups"]):
         files["frontier.png"] = frontier(points)
         page.append("![Final val_bpb against dollars](frontier.png)")
@@ -114,7 +125,7 @@ def search_plots(space: dict[str, Settings], trials: list[Summary]) -> dict[str,
     return files | ({"importance.png": plots.importance(shares)} if (shares := importances(space, scored)) else {})
 
 
-def markdown_table(rows: tables.Table) -> str:
+def markdown_table(rows: Table) -> str:
     lines = ["| " + " | ".join(map(markdown_text, row)) + " |" for row in rows]
     return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])
 

@@ -1,4 +1,4 @@
-"""A summary's tables, as rows of text for the terminal and the report. The first row is the header."""
+"""Numbers and tables as people read them, in the terminal and the report. A table's first row is its header."""
 
 import csv
 import io
@@ -6,12 +6,28 @@ from datetime import UTC, datetime
 from typing import Any
 
 from nanochat.results.compare import SIZES, Comparison, Group, Spread
-from nanochat.results.figures import dollars, duration, figure
 from nanochat.results.summary import Summary
 from nanochat.store.records import Billing, TaskScore
 
 Table = list[list[Any]]
 COMPARISON_KEY = "± is a 95% interval over seeds. * marks the frontier: nothing cheaper has a lower mean val_bpb."
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
+
+
+def figure(value: Any, spec: str = "", unknown: str = "-") -> str:
+    return unknown if value is None else format(value, spec)
+
+
+def dollars(value: float | None) -> str:
+    return "unknown" if value is None else f"${value:.2f}" if abs(value) >= 0.1 or not value else f"${value:.4f}"
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.1f} MB"
 
 
 def attempts_table(summary: Summary) -> Table:

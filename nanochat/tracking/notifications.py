@@ -7,8 +7,8 @@ import threading
 import time
 
 from nanochat.errors import UserError
-from nanochat.results.figures import dollars, duration, figure
 from nanochat.results.summary import summarize
+from nanochat.results.tables import dollars, duration, figure
 from nanochat.store.history import History
 from nanochat.store.redaction import redact
 

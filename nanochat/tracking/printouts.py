@@ -5,9 +5,8 @@ from typing import Any
 from costs.estimate import UNMEASURED
 from nanochat.results.compare import SIZES, Comparison, Group
 from nanochat.results.core_results import core_headline
-from nanochat.results.figures import dollars, duration, figure
 from nanochat.results.summary import Summary
-from nanochat.results.tables import COMPARISON_KEY, comparison_table
+from nanochat.results.tables import COMPARISON_KEY, comparison_table, dollars, duration, figure
 from nanochat.results.verdict import Ratio
 from nanochat.tracking.terminal import Terminal
 

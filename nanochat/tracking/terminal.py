@@ -16,8 +16,7 @@ from rich.text import Text
 
 from nanochat.errors import UserError
 from nanochat.results.core_results import PUBLISHED, core_headline
-from nanochat.results.figures import duration, figure
-from nanochat.results.tables import chat_table, core_table
+from nanochat.results.tables import chat_table, core_table, duration, figure
 from nanochat.store import clock
 from nanochat.store.records import Choices, Event, Sample
 from nanochat.store.redaction import redact, redact_value

@@ -10,10 +10,9 @@ from nanochat.data.chat_sources import MIXTURE
 from nanochat.data.shards import NAMED_SETS
 from nanochat.data.sources import BUILTIN
 from nanochat.results.core_results import chat_scores, core_headline, core_results
-from nanochat.results.figures import dollars, duration
 from nanochat.results.report import markdown_table, markdown_text
 from nanochat.results.summary import summarize
-from nanochat.results.tables import Table, chat_table, core_table
+from nanochat.results.tables import Table, chat_table, core_table, dollars, duration
 from nanochat.store.history import History
 from nanochat.store.records import CheckpointMeta
 
