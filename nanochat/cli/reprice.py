@@ -7,11 +7,11 @@ from nanochat.cli.flags import add_fields, add_store, whole_number
 from nanochat.config import Execution, read_fields
 from nanochat.errors import UserError
 from nanochat.results.billing import last_heard
-from nanochat.results.figures import dollars
 from nanochat.results.index import all_summaries
 from nanochat.results.report import refresh_report
 from nanochat.results.series import cost_from_scratch
 from nanochat.results.summary import Summary, run_status, summarize
+from nanochat.results.tables import dollars
 from nanochat.store.history import History
 from nanochat.store.locations import open_store
 from nanochat.store.records import Price
@@ -56,9 +56,8 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
         refresh_report(branch, child)
         repriced[child.record["id"]] = child
     after = summarize(history)
-    terminal.say(
-        f"{run.name}: {dollars(before['cost_usd'])} is now {dollars(after['cost_usd'])}. `nanochat sync` tells MLflow."
-    )
+    change = f"{dollars(before['cost_usd'])} is now {dollars(after['cost_usd'])}"
+    terminal.say(f"{run.name}: {change}. `nanochat sync` tells MLflow.")
     return after
 
 
