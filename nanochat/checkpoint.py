@@ -2,11 +2,10 @@
 
 import hashlib
 import json
-import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypedDict
@@ -19,6 +18,7 @@ from nanochat.errors import UserError, require_format
 from nanochat.model.gpt import GPT, ModelConfig
 from nanochat.model.probe import agree, is_reference, seeded_probe
 from nanochat.model.seeding import seeded
+from nanochat.store.history import History
 from nanochat.store.provenance import model_code_sha256
 from nanochat.store.records import META_FIELDS, CheckpointMeta, checked
 from nanochat.store.storage import Store, file_sha256, json_bytes
@@ -47,7 +47,7 @@ _DTYPE_CODES = {
     torch.bool: "BOOL",
 }
 
-log = logging.getLogger(__name__)
+Contents = Mapping[str, bytes | memoryview]  # by file name
 
 
 class Damaged(Exception):
@@ -113,7 +113,7 @@ class Checkpoint:
 
     def write(
         self,
-        files: Mapping[str, bytes | memoryview],
+        files: Contents,
         before_commit: Callable[[], None] = lambda: None,
         check: Callable[[], None] = lambda: None,
     ) -> str:
@@ -147,8 +147,9 @@ class Checkpoint:
         for name, listed in self.files().items():
             if sizes.get(name) != listed["bytes"]:
                 raise Damaged(f"{name} is missing or has the wrong size")
-            with self.verified(name) if thoroughly else nullcontext():
-                pass
+            if thoroughly:
+                with self.verified(name):
+                    pass
 
     def drop(self, name: str) -> None:
         """It stays whole without that file."""
@@ -256,11 +257,35 @@ def checkpoint_at(store: Store, run_folder: str, attempt: int, step: int) -> Che
 
 def list_checkpoints(store: Store, run_folder: str) -> dict[Checkpoint, bool]:
     """Newest first, each with whether it was committed."""
-    keys = store.sizes(f"{run_folder}/checkpoints")
-    names = {*store.folders(f"{run_folder}/checkpoints")}
-    found = {
-        Checkpoint(store, f"{run_folder}/checkpoints/{name}"): f"{name}/{MANIFEST}" in keys
-        for name in names
-        if re.fullmatch(r"attempt\d+-step\d+", name)
-    }
+    folder = f"{run_folder}/checkpoints"
+    keys, names = store.sizes(folder), filter(re.compile(r"attempt\d+-step\d+").fullmatch, store.folders(folder))
+    found = {Checkpoint(store, f"{folder}/{name}"): f"{name}/{MANIFEST}" in keys for name in names}
     return dict(sorted(found.items(), key=lambda item: item[0].order, reverse=True))
+
+
+def committed_checkpoints(store: Store, run_folder: str) -> list[Checkpoint]:
+    return [each for each, committed in list_checkpoints(store, run_folder).items() if committed]
+
+
+def prune(newest: Checkpoint, keep: int, run_folder: str, history: History, damaged: Collection[Checkpoint]) -> None:
+    """Leave `keep` whole ones, and those of --keep-every. Nothing after `newest` goes, so no later attempt's work."""
+    found = list_checkpoints(newest.store, run_folder)
+    whole = [each for each, committed in found.items() if committed and each not in damaged]
+    kept = [each for each in whole if each.order <= newest.order][:keep]
+    kept += {each.order[1]: each for each in reversed(whole) if history.keeps(each.order[1])}.values()  # one a step
+    journalled = {event["folder"] for event in history.events("checkpoint")}
+    for each in found:
+        if each.order < newest.order and each not in kept and _is_understood(each, each.folder in journalled):
+            each.delete()
+    newest.store.abandon_uploads(newest.folder)  # of a first try that failed
+
+
+def _is_understood(found: Checkpoint, was_saved: bool) -> bool:
+    """Whether it is a checkpoint that this version can read, or a write of ours that never finished."""
+    names = set(found.store.sizes(found.folder))
+    if MANIFEST not in names:
+        return not names or (not was_saved and names <= FILES)
+    try:
+        return names <= {MANIFEST, *found.files()}
+    except (Damaged, UserError):
+        return False

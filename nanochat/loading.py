@@ -7,9 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from nanochat import checkpoint
 from nanochat.chat.engine import Engine
-from nanochat.checkpoint import MODEL, Checkpoint, Damaged, OtherCode, model_seed
+from nanochat.checkpoint import MODEL, Checkpoint, Damaged, OtherCode, committed_checkpoints, model_seed
 from nanochat.config import Execution, home, user_path
 from nanochat.device.runtime import Runtime, choose_runtime, configure_torch
 from nanochat.errors import UserError
@@ -53,14 +52,12 @@ def load_model(name: str, execution: Execution, runtime: Runtime) -> LoadedModel
         weights = foreign.weights_sha256()
         return LoadedModel(foreign, tokenizer, weights, {}, stand_in_run(name, name, weights, {}, store))
 
-    run, (source, own_tokenizer, (model, matches)) = from_newest_whole(
-        name, store, lambda source: (source, source.tokenizer(), checked_model(source, execution.mix_code))
+    run, (source, own_tokenizer, model, matches) = from_newest_whole(
+        name, store, lambda source: (source, source.tokenizer(), *checked_model(source, execution.mix_code))
     )
     meta, weights = source.meta(), source.weights_sha256()
-    if not matches:
-        run = stand_in_run(source.uri, _as_mixed(meta), weights, meta, store)
-    if not (run and _is_writable(run)):
-        run = stand_in_run(source.uri, meta["run"], weights, meta, store)
+    if not (matches and run and _is_writable(run)):
+        run = stand_in_run(source.uri, _label(meta, matches), weights, meta, store)
     return LoadedModel(place_for_inference(model, runtime), own_tokenizer, weights, meta, run, matches)
 
 
@@ -94,8 +91,9 @@ def checked_model(source: Checkpoint, mix_code: bool = False) -> tuple[GPT, bool
     return model, bool(matches)
 
 
-def _as_mixed(meta: CheckpointMeta) -> str:
-    return f"{meta['run']}-code-{training_sha256()[:7]}"
+def _label(meta: CheckpointMeta, code_matches: bool) -> str:
+    """Weights that go through other code are another model."""
+    return meta["run"] if code_matches else f"{meta['run']}-code-{training_sha256()[:7]}"
 
 
 def maker_of(run: Run | None, source: Checkpoint) -> tuple[Run, AttemptLog]:
@@ -142,11 +140,10 @@ def locate(name: str, store: str | None) -> tuple[Run | None, list[Checkpoint]]:
         return _newest_of(Run(open_store(store), name))
     if "://" in name or user_path(name).is_dir():
         uri = name.rstrip("/") if "://" in name else str(user_path(name).resolve())
-        if inside := re.fullmatch(r"(.+)/runs/([^/]+)(?:/(checkpoints/[^/]+))?", uri):
+        if inside := re.fullmatch(r"(.+)/runs/([^/]+)(/checkpoints/[^/]+)?", uri):
             run = Run(open_store(inside[1]), inside[2])
             if run.read():
-                candidates = [Checkpoint(run.store, f"{run.folder}/{inside[3]}")] if inside[3] else _newest_of(run)[1]
-                return run, candidates
+                return (run, [Checkpoint(run.store, run.folder + inside[3])]) if inside[3] else _newest_of(run)
         return None, [Checkpoint(open_store(uri), "")]
     if re.fullmatch("[0-9a-f]{32}", name):
         return _by_mlflow_id(name)
@@ -166,7 +163,7 @@ def _is_writable(run: Run) -> bool:
 
 
 def _newest_of(run: Run) -> tuple[Run, list[Checkpoint]]:
-    return run, [each for each, committed in checkpoint.list_checkpoints(run.store, run.folder).items() if committed]
+    return run, committed_checkpoints(run.store, run.folder)
 
 
 def _by_mlflow_id(row_id: str) -> tuple[Run | None, list[Checkpoint]]:
@@ -215,6 +212,6 @@ def engine_on(runtime: Runtime, name: str, execution: Execution) -> Engine:
         meta, tokenizer = source.meta(), source.tokenizer()
         model, matches = checked_model(source, execution.mix_code)
         model = place_for_inference(model, runtime).for_inference()
-        return Engine(meta["run"] if matches else _as_mixed(meta), model, tokenizer, meta.get("chat", False))
+        return Engine(_label(meta, matches), model, tokenizer, meta.get("chat", False))
 
     return from_newest_whole(name, execution.store, read)[1]

@@ -75,6 +75,9 @@ class History:
         """A checkpoint that one attempt was told to keep is kept by those that follow."""
         return {every for each in self.attempts if (every := each.info["execution"].get("keep_every", 0)) > 0}
 
+    def keeps(self, step: int) -> bool:
+        return any(step % every == 0 for every in self.kept_every())
+
     @property
     def first_step(self) -> int:
         return int(self.record["experiment"].get("first_step", 0))

@@ -10,13 +10,12 @@ import pytest
 from helpers import after_each_step, sigterm_after
 from nanochat.store import clock
 from nanochat.store.storage import LocalStore
-from nanochat.train import checkpointer as checkpoint_store
-from nanochat.train.checkpointer import Checkpointer
+from nanochat.train import checkpointer
 
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch, no_retries):
-    monkeypatch.setattr(checkpoint_store, "HURRIED_PATIENCE_S", 0.5)
+    monkeypatch.setattr(checkpointer, "HURRIED_PATIENCE_S", 0.5)
 
 
 def refusing(status, requests=float("inf")):
@@ -66,7 +65,7 @@ def test_a_disk_with_room_for_two_checkpoints_keeps_saving(cli, home, monkeypatc
     def free_bytes(_):
         return 2.5 * size - sum(LocalStore(home).sizes("runs/tiny/checkpoints").values())
 
-    monkeypatch.setattr(checkpoint_store, "free_bytes", free_bytes)
+    monkeypatch.setattr(checkpointer, "free_bytes", free_bytes)
     write = LocalStore.write
 
     def write_if_it_fits(store, key, data, *check):
@@ -102,14 +101,14 @@ def test_one_failed_save_is_tried_again_however_long_ago_the_last_one_was(cli, m
             raise OSError(errno.EIO, "Input/output error")
         write(store, key, data, *check)
 
-    def start_and_wait(checkpointer, *patience, start=Checkpointer.start):
-        start(checkpointer, *patience)
-        wait([checkpointer.writer._writing])
+    def start_and_wait(writer, *arguments, start=checkpointer.CheckpointWriter.start):
+        start(writer, *arguments)
+        wait([writer._writing])
 
     monkeypatch.setattr(LocalStore, "write", fail_once)
-    monkeypatch.setattr(Checkpointer, "start", start_and_wait)
+    monkeypatch.setattr(checkpointer.CheckpointWriter, "start", start_and_wait)
     later = SimpleNamespace(monotonic=lambda: time.monotonic() + ahead[0], perf_counter=time.perf_counter)
-    monkeypatch.setattr(checkpoint_store, "time", later)
+    monkeypatch.setattr(checkpointer, "time", later)
     with after_each_step(lambda state: ahead.__setitem__(0, 600 * min(state.step, 5))):
         assert cli.train(save_every=4, save_minutes=-1).code == 0
     assert "step0000004" in failed[0] and [event["step"] for event in cli.history().events("checkpoint")] == [5, 6]
