@@ -27,6 +27,7 @@ HEARTBEAT_S = 3.0
 END_PATIENCE_S = 60
 BEATS_UNTIL_DEAD = 3
 MOST_TRACEBACK_CHARS = 20_000
+TAKEN_OVER = "A newer attempt has taken over {}, so this one has stopped."
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,8 @@ class Attempt:
         """Of the attempts at training, only the latest may write. Evaluations can run beside anything."""
         self.run, self.stop, self._kind = run, stop, kind
         self.number = run.claim_attempt(kind, **info)
-        self.journal = Journal(run.store, run.attempt_folder(self.number, kind))
+        self._folder = run.attempt_folder(self.number, kind)
+        self.journal = Journal(run.store, self._folder)
         self.superseded, self._transferred = False, 0
         self._before = run.history()
         self._earlier: list[AttemptLog] = [each for each in getattr(self._before, kind) if each.number < self.number]
@@ -65,7 +67,7 @@ class Attempt:
 
     def check_is_writer(self) -> None:
         if self.superseded:
-            raise Superseded(f"A newer attempt has taken over {self.run.name}, so this one has stopped.")
+            raise Superseded(TAKEN_OVER.format(self.run.name))
 
     def check_progress(self, limit: int) -> None:
         """Fail if the last `limit` attempts were all cut short with nothing new saved. A failure restarts the count."""
@@ -110,11 +112,12 @@ class Attempt:
         finally:
             ended.set()
             self._end(ending)
+            finished = ending["status"] == "finished"
             try:
-                retry(self.journal.flush, END_PATIENCE_S if ending["status"] == "finished" else 0, self._hurry)
+                retry(self.journal.flush, END_PATIENCE_S if finished else 0, lambda: self.stop.in_a_hurry)
             except OSError as error:
                 self._keep_spare_journal()
-                if ending["status"] == "finished":  # not until the store says so
+                if finished:  # not until the store says so
                     raise
                 log.warning("The end of the journal was not stored: %s", error)
 
@@ -125,13 +128,13 @@ class Attempt:
         if keep_spare := self.keep_spare:
             threading.Thread(target=keep_spare).start()
         # Not a flush, since one may be what is stuck.
-        self.run.store.write(f"{self.run.attempt_folder(self.number, self._kind)}/{RECOVERED}", self.journal.unstored())
+        self.run.store.write(f"{self._folder}/{RECOVERED}", self.journal.unstored())
 
     def _outcome(self, error: BaseException) -> BaseException:
         """What the command ends with, given what was raised."""
         if isinstance(error, Interrupted | StoreUnavailable):
             if self.superseded:  # not resumable: a relaunch would take the run back
-                return Superseded(f"A newer attempt has taken over {self.run.name}, so this one has stopped.")
+                return Superseded(TAKEN_OVER.format(self.run.name))
             return BudgetReached(self.stop.over_budget) if self.stop.over_budget else error
         from_a_child = type(error).__module__.startswith(("torch._dynamo", "torch._inductor", "subprocess"))
         if from_a_child and (self.stop.reason or "").startswith("SIG"):  # the signal has hit the compiler too
@@ -144,13 +147,10 @@ class Attempt:
                 self._note_transfers()
                 self.journal.append("end", **ending)
 
-    def _hurry(self) -> bool:
-        return self.stop.in_a_hurry
-
     def _keep_spare_journal(self) -> None:
         if self.run.store.remote and self._kind == ATTEMPTS:
             with suppress(OSError):
-                self.spare.write(f"{self.run.attempt_folder(self.number)}/{RECOVERED}", self.journal.unstored())
+                self.spare.write(f"{self._folder}/{RECOVERED}", self.journal.unstored())
 
     def _note_transfers(self) -> None:
         if (transferred := self.run.store.transferred) != self._transferred:
@@ -179,21 +179,21 @@ class Attempt:
 
 def refuse_if_alive(run: Run, history: History) -> None:
     """An attempt without an end is alive if its journal grows. Its times prove nothing, since clocks differ."""
+    if not history.attempts:
+        return
     deadline = time.monotonic() + BEATS_UNTIL_DEAD * HEARTBEAT_S
-    for seen in history.attempts[-1:]:
-        latest = seen
-        while not (latest.last("end") or is_known_dead(latest.info["process"])) and time.monotonic() < deadline:
-            if (latest.number, len(latest.events)) != (seen.number, len(seen.events)):
-                process = latest.info["process"]
-                busy = f"{run.name} is being trained by process {process['pid']} on {process['host']}"
-                if this_job() and latest.info.get("job") == this_job():  # its last VM is still going down
-                    raise Interrupted(busy)
-                raise UserError(
-                    f"{busy}, so it is left alone. `nanochat show {run.name} --follow` watches it, and "
-                    f"`nanochat stop {run.name}` makes it save and stop. For another run, give another --run-name."
-                )
-            time.sleep(HEARTBEAT_S / 6)
-            latest = ((run.read() or history).attempts or [seen])[-1]
+    seen = latest = history.attempts[-1]
+    while not (latest.last("end") or is_known_dead(process := latest.info["process"])) and time.monotonic() < deadline:
+        if (latest.number, len(latest.events)) != (seen.number, len(seen.events)):
+            busy = f"{run.name} is being trained by process {process['pid']} on {process['host']}"
+            if this_job() and latest.info.get("job") == this_job():  # its last VM is still going down
+                raise Interrupted(busy)
+            raise UserError(
+                f"{busy}, so it is left alone. `nanochat show {run.name} --follow` watches it, and "
+                f"`nanochat stop {run.name}` makes it save and stop. For another run, give another --run-name."
+            )
+        time.sleep(HEARTBEAT_S / 6)
+        latest = ((run.read() or history).attempts or [seen])[-1]
 
 
 def attempt_info(started: float, execution: Execution, **more: Any) -> AttemptInfo:

@@ -8,7 +8,7 @@ from botocore.parsers import ResponseParserError
 
 from nanochat.cloud.identity import known_cloud, skypilot_cluster
 from nanochat.errors import NoBucketYet, UserError
-from nanochat.store.s3 import CLIENT, S3Store, as_os_errors, http_status, is_aws
+from nanochat.store.s3 import CLIENT, S3Store, http_status, is_aws
 
 _NO_PUBLIC_ACCESS = dict.fromkeys(
     ("BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets"), True
@@ -26,33 +26,30 @@ log = logging.getLogger(__name__)
 def own_bucket(session: Any, create: bool) -> S3Store:
     vm_region = skypilot_cluster().get("region") if known_cloud() == "aws" else None
     region = vm_region or session.region_name or "us-east-1"
-    with as_os_errors("your own bucket"):
-        account = _account(session, region)
-        bucket, client = f"nanochat-{account}", session.client("s3", region_name=region, config=CLIENT)
+    account = _account(session, region)
+    bucket, client = f"nanochat-{account}", session.client("s3", region_name=region, config=CLIENT)
 
-        # Anyone can take a bucket's name first, so every request insists on the owner.
-        def insist_on_owner(params: dict[str, Any], model: Any, **_: Any) -> None:
-            if "ExpectedBucketOwner" in model.input_shape.members:
-                params["ExpectedBucketOwner"] = account
+    # Anyone can take a bucket's name first, so every request insists on the owner.
+    def insist_on_owner(params: dict[str, Any], model: Any, **_: Any) -> None:
+        if "ExpectedBucketOwner" in model.input_shape.members:
+            params["ExpectedBucketOwner"] = account
 
-        client.meta.events.register("before-parameter-build.s3", insist_on_owner)
-        try:
-            client.head_bucket(Bucket=bucket)
-        except ClientError as error:
-            if http_status(error) == 403:
-                raise UserError(
-                    f"The bucket {bucket} belongs to another account, or these credentials may not list it. "
-                    "Grant the policy in docs/spot.md, or name a store of your own as s3://BUCKET/PREFIX."
-                ) from error
-            if http_status(error) != 404:
-                raise
-            if not create:
-                raise NoBucketYet(
-                    f"There is no bucket {bucket} yet. The first `launch` or `train` makes it."
-                ) from error
-            if not (vm_region or session.region_name):
-                log.warning("No AWS region is set, so the bucket is made in %s. Set AWS_DEFAULT_REGION.", region)
-            _create(client, bucket, region)
+    client.meta.events.register("before-parameter-build.s3", insist_on_owner)
+    try:
+        client.head_bucket(Bucket=bucket)
+    except ClientError as error:
+        if http_status(error) == 403:
+            raise UserError(
+                f"The bucket {bucket} belongs to another account, or these credentials may not list it. "
+                "Grant the policy in docs/spot.md, or name a store of your own as s3://BUCKET/PREFIX."
+            ) from error
+        if http_status(error) != 404:
+            raise
+        if not create:
+            raise NoBucketYet(f"There is no bucket {bucket} yet. The first `launch` or `train` makes it.") from error
+        if not (vm_region or session.region_name):
+            log.warning("No AWS region is set, so the bucket is made in %s. Set AWS_DEFAULT_REGION.", region)
+        _create(client, bucket, region)
     return S3Store(client, bucket)
 
 

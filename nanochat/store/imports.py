@@ -8,11 +8,13 @@ from functools import cache
 # Every command does this as it starts, and parsing would take many times as long.
 _COMMENT = re.compile(r"#(?: |import |from ).*")
 _IMPORT = re.compile(r"(?m)(?:^|[:;])[ \t]*(?:from +([\w.]+) +)?import +(\([^)]*|[^\n;#]*)")
-_MODULE = re.compile(r"""["'](nanochat\.[\w.]+)["']""")
-_COMPUTED = re.compile(r"""(?:import_module|__import__|iter_modules)\((?:f?["']([\w.]+)\.["'{])?""")
-_FILE = re.compile(r"""["'](?:\.\.?/)*(\w(?:[\w/.*-]|\{[^{}]*\})*\.\w+)["']""")
+_MODULE = re.compile(r"""["'](nanochat\.[\w.]+)["']""")  # "nanochat.train.job"
+_COMPUTED = re.compile(
+    r"""(?:import_module|__import__|iter_modules)\((?:f?["']([\w.]+)\.["'{])?"""
+)  # import_module(f"a.{b}")
+_FILE = re.compile(r"""["'](?:\.\.?/)*(\w(?:[\w/.*-]|\{[^{}]*\})*\.\w+)["']""")  # "./rates_d{depth}.json"
 _OPENS = ("open(", "open(f", "Path(", "Path(f")
-_FOLDER = re.compile(r"""(?:/ |joinpath\(|join\(.*, |Path\()["'](\w[\w/-]*)["']""")
+_FOLDER = re.compile(r"""(?:/ |joinpath\(|join\(.*, |Path\()["'](\w[\w/-]*)["']""")  # HERE / "configs"
 # A path in these is that of a corpus, or lies within a store, unless it is opened as it stands.
 _KEEP_FILES = tuple(f"nanochat/{name}" for name in ("data/", "train/", "checkpoint.py", "config.py", "presets.py"))
 # These name each file that they load, so no other in their folder can matter.

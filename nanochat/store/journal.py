@@ -15,6 +15,9 @@ from nanochat.store.storage import Store
 FREE_TEXT = {"message", "reason", "reasons", "problem", "traceback", "text"}  # the fields that may quote a secret
 RECOVERED = "journal-99999.jsonl"  # the segment for events that could not be stored in their turn
 SEGMENT_BYTES = 32 * 1024  # the open segment is written whole at each flush, so this bounds the traffic
+FAR_APART_S = 3600  # lines without a checksum are never so far from both of their neighbours
+
+Line = tuple[int | None, Event | None]  # its number if it has one, and its event unless it is damaged
 
 
 class Journal:
@@ -60,9 +63,8 @@ def format_events(events: list[Event], first: int = 0) -> bytes:
     return "".join(json.dumps(sealed({**event, "n": n})) + "\n" for n, event in enumerate(events, first)).encode()
 
 
-def parse_events(segment: bytes) -> list[tuple[int | None, Event | None]]:
-    """For each line, its number if it has one, and its event unless it is damaged."""
-    lines: list[tuple[int | None, Event | None]] = []
+def parse_events(segment: bytes) -> list[Line]:
+    lines: list[Line] = []
     for line in filter(bytes.strip, segment.splitlines()):
         try:
             event = checked(unsealed(json.loads(line)), Event, ("type", "time"))
@@ -78,8 +80,29 @@ def parse_events(segment: bytes) -> list[tuple[int | None, Event | None]]:
     return lines
 
 
+def in_order(lines: list[Line], run_folder: str) -> tuple[list[Event], int]:
+    """The events of all of a journal's segments, each once, and how many lines are lost."""
+    numbered = {number: event for number, event in lines if event and number is not None}
+    unnumbered = _of_first_release([event for number, event in lines if event and number is None], run_folder)
+    unreadable = sum(number is None for number, _ in lines) - len(unnumbered)
+    missing = max(numbered) + 1 - len(numbered) - len(unnumbered) if numbered else 0
+    return unnumbered + [numbered[number] for number in sorted(numbered)], max(unreadable, missing)
+
+
+def _of_first_release(events: list[Event], run_folder: str) -> list[Event]:
+    """It wrote no checksums, so only a far-off time shows damage. And it masked whatever equalled a password."""
+    kept = []
+    for index, event in enumerate(events):
+        neighbours = events[max(index - 1, 0) : index] + events[index + 1 : index + 2]
+        if len(events) < 3 or any(abs(event["time"] - each["time"]) < FAR_APART_S for each in neighbours):
+            kept.append(event)
+        if "folder" in event:
+            event["folder"] = f"{run_folder}/checkpoints/{event['folder'].rpartition('/')[2]}"
+    return kept
+
+
 def _one_of(words: tuple[str, ...], word: str) -> str:
-    """The first release masked a word that equalled a password. The likeliest word that fits takes its place."""
+    """Where the first release masked a word, the likeliest one that fits takes its place."""
     pattern = re.escape(word).replace(r"\*\*\*", ".{8,}")
     if fitting := [word] if word in words else [each for each in words if re.fullmatch(pattern, each)]:
         return fitting[0]

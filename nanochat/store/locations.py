@@ -1,6 +1,5 @@
 """From `--store` to a store."""
 
-import importlib.util
 import logging
 import os
 import re
@@ -8,7 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nanochat.cloud.identity import is_ec2, known_cloud
 from nanochat.config import Execution, home, user_path
@@ -32,7 +31,7 @@ def open_store(location: str | None, *, for_writing: bool = False, cloud: str | 
         store = retry(lambda: _open(location, for_writing, cloud), CHECK_PATIENCE_S)
         if for_writing:
             retry(lambda: check_store(store), CHECK_PATIENCE_S)
-            store.trust()
+            store.trusted = True
     except OSError as error:
         raise UserError(f"The store {location} cannot be used: {error}. Mend that, or give another --store.") from error
     return store
@@ -62,37 +61,29 @@ def caches_in_use() -> Iterator[None]:
         yield
 
 
-def _open(location: str, create: bool, cloud: str | None) -> Store:
-    if location != OWN_BUCKET and "://" not in location:
-        return LocalStore(user_path(location))
-    address = re.fullmatch(r"s3://([\w.-]+)(/.*)?", location)
-    if location != OWN_BUCKET and not address:
-        raise UserError(f"--store {location} is none of: a folder, s3://BUCKET/PREFIX, or s3 for your own bucket.")
-    session = _aws_session(location, cloud)
-    from nanochat.store.bucket import own_bucket
-
-    return _in_bucket(session, address[1], address[2] or "") if address else own_bucket(session, create)
-
-
 def bucket_opener(execution: Execution) -> Callable[[str], "S3Store"]:
     """For text in S3, which the data code reads without knowing of boto3."""
-    return lambda bucket: _in_bucket(_aws_session(f"s3://{bucket}", known_cloud(execution.cloud)), bucket)
+    return lambda bucket: _open_s3(bucket, "", known_cloud(execution.cloud))
 
 
-def _aws_session(location: str, cloud: str | None) -> Any:
-    if importlib.util.find_spec("boto3") is None:
-        raise UserError(f"{location} needs boto3, which is not installed. Install it, or use a local folder.")
-    from nanochat.store.s3 import as_os_errors, aws_session
+def _open(location: str, create: bool, cloud: str | None) -> Store:
+    if location == OWN_BUCKET:
+        return _open_s3(None, "", cloud, create)
+    if address := re.fullmatch(r"s3://([\w.-]+)(/.*)?", location):
+        return _open_s3(address[1], address[2] or "", cloud)
+    if "://" in location:
+        raise UserError(f"--store {location} is none of: a folder, s3://BUCKET/PREFIX, or s3 for your own bucket.")
+    return LocalStore(user_path(location))
 
-    with as_os_errors(location):
-        return aws_session(on_ec2=cloud == "aws" or is_ec2())
 
+def _open_s3(bucket: str | None, prefix: str, cloud: str | None, create: bool = False) -> "S3Store":
+    """Without a name, the user's own bucket."""
+    from nanochat.store.bucket import own_bucket  # here, so that a local store needs no boto3
+    from nanochat.store.s3 import CLIENT, S3Store, as_os_errors, aws_session
 
-def _in_bucket(session: Any, bucket: str, prefix: str = "") -> "S3Store":
-    from nanochat.store.s3 import CLIENT, S3Store, as_os_errors
-
-    with as_os_errors(f"s3://{bucket}"):
-        return S3Store(session.client("s3", config=CLIENT), bucket, prefix)
+    with as_os_errors(f"s3://{bucket}" if bucket else "your own bucket"):
+        session = aws_session(on_ec2=cloud == "aws" or is_ec2())
+        return S3Store(session.client("s3", config=CLIENT), bucket, prefix) if bucket else own_bucket(session, create)
 
 
 def check_store(store: Store) -> None:

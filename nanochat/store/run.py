@@ -12,8 +12,8 @@ from nanochat.config import Execution
 from nanochat.errors import UserError, require_format
 from nanochat.store import clock
 from nanochat.store.history import AttemptLog, History
-from nanochat.store.journal import parse_events, storable
-from nanochat.store.records import AttemptInfo, Billing, Event, Price, Repricing, RunRecord, checked, sealed, unsealed
+from nanochat.store.journal import Line, in_order, parse_events, storable
+from nanochat.store.records import AttemptInfo, Billing, Price, Repricing, RunRecord, checked, sealed, unsealed
 from nanochat.store.storage import Store, json_bytes, retry
 
 RUNS, MODELS = "runs", "models"  # a store's folders: runs trained here, and other models that were evaluated
@@ -23,7 +23,6 @@ PATIENCE_S = 20
 FORMAT = 1  # of run.json, attempt.json and the journal's events
 
 _TO_MEND = "Restore it. Each checkpoint's meta.json has a copy of run.json, under `record`."
-FAR_APART_S = 3600  # lines without a checksum are never so far from both of their neighbours
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -41,7 +40,7 @@ class Run:
                 "starting with a letter or digit."
             )
         self.store, self.name, self.area, self.folder = store, name, area, f"{area}/{name}"
-        self._segments: dict[str, tuple[int, list[tuple[int | None, Event | None]]]] = {}
+        self._segments: dict[str, tuple[int, list[Line]]] = {}  # each with the size at which it was read
         self._infos: dict[str, AttemptInfo] = {}
 
     def create(self, **settings: Any) -> bool:
@@ -75,6 +74,20 @@ class Run:
         """The run as it stands, or None if there is none. Reading again fetches only what has grown."""
         return retry(self._read, PATIENCE_S)
 
+    def history(self) -> History:
+        """Of a run that must exist. Damage is reported."""
+        if history := self.read():
+            for damage in history.damage:
+                log.warning("In %s, %s.", self.name, damage)
+            return history
+        raise UserError(f"There is no run named {self.name!r} in {self.store.uri}. `nanochat runs` lists them.")
+
+    def reprice(self, prices: dict[int, Price]) -> None:
+        """Journals never change, so a correction is a file of its own, and later ones take precedence."""
+        correction, number = json_bytes(sealed({"format": FORMAT, "time": clock.now(), "attempts": prices})), 1
+        while not self._create(f"{self.folder}/prices/{number:04d}.json", correction):
+            number += 1
+
     def _create(self, key: str, data: bytes) -> bool:
         return retry(lambda: self.store.create(key, data), PATIENCE_S)
 
@@ -97,12 +110,6 @@ class Run:
         removed = next((what for what in ("checkpoints", "optimizer") if f"{REMOVED}{what}.json" in sizes), None)
         return History(record, logs[0], logs[1], repriced, damage, removed)
 
-    def reprice(self, prices: dict[int, Price]) -> None:
-        """Journals never change, so a correction is a file of its own, and later ones take precedence."""
-        correction, number = json_bytes(sealed({"format": FORMAT, "time": clock.now(), "attempts": prices})), 1
-        while not self._create(f"{self.folder}/prices/{number:04d}.json", correction):
-            number += 1
-
     def _read_logs(self, kind: str, sizes: dict[str, int], damage: list[str]) -> list[AttemptLog]:
         folders, logs = defaultdict[int, dict[str, int]](dict), []
         for name, size in sizes.items():
@@ -110,7 +117,7 @@ class Run:
                 folders[int(match[1])][match[2]] = size
         for number, files in sorted(folders.items()):
             folder, where = self.attempt_folder(number, kind), f"{kind}/{number:04d}"
-            events, lost = self._read_journal(folder, files)
+            events, lost = in_order(self._read_journal(folder, files), self.folder)
             if lost:
                 damage.append(f"{lost:,} line(s) of the journal in {where} are damaged or missing")
             try:
@@ -122,29 +129,13 @@ class Run:
             logs.append(AttemptLog(number, info, events, [error.decode(errors="replace") for error in errors]))
         return logs
 
-    def _read_journal(self, folder: str, files: dict[str, int]) -> tuple[list[Event], int]:
-        """Its events, and how many of its lines are lost."""
+    def _read_journal(self, folder: str, files: dict[str, int]) -> list[Line]:
         lines = []
         for name in filter(re.compile(r"journal-\d+\.jsonl").fullmatch, files):
             if self._segments.get(key := f"{folder}/{name}", (None,))[0] != files[name]:
                 self._segments[key] = files[name], parse_events(self.store.read(key))
             lines += self._segments[key][1]
-        numbered = {number: event for number, event in lines if event and number is not None}
-        events = _in_good_time([event for number, event in lines if event and number is None])
-        unreadable = sum(number is None for number, _ in lines) - len(events)
-        missing = max(numbered) + 1 - len(numbered) - len(events) if numbered else 0
-        for event in events:  # the first release masked any part of this that equalled a password
-            if "folder" in event:
-                event["folder"] = f"{self.folder}/checkpoints/{event['folder'].rpartition('/')[2]}"
-        events += (numbered[number] for number in sorted(numbered))
-        return events, max(unreadable, missing)
-
-    def history(self) -> History:
-        if history := self.read():
-            for damage in history.damage:
-                log.warning("In %s, %s.", self.name, damage)
-            return history
-        raise UserError(f"There is no run named {self.name!r} in {self.store.uri}. `nanochat runs` lists them.")
+        return lines
 
     def _read_json(self, key: str, record: type[T]) -> T:
         where = f"{self.store.uri}/{key}"
@@ -156,16 +147,6 @@ class Run:
             return checked(unsealed(value), record)
         except (ValueError, TypeError, RecursionError) as error:
             raise DamagedRecord(f"{where} is damaged ({error}). {_TO_MEND}") from error
-
-
-def _in_good_time(events: list[Event]) -> list[Event]:
-    times = [event["time"] for event in events]
-    neighbours = (times[max(index - 1, 0) : index] + times[index + 1 : index + 2] for index in range(len(times)))
-    return [
-        event
-        for event, near in zip(events, neighbours, strict=True)
-        if len(events) < 3 or any(abs(event["time"] - time) < FAR_APART_S for time in near)
-    ]
 
 
 def _unknown_attempt(started: float) -> AttemptInfo:

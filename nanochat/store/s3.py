@@ -23,7 +23,7 @@ from urllib3.exceptions import HTTPError
 
 from nanochat.errors import StoreUnavailable
 from nanochat.store import clock
-from nanochat.store.storage import atomic_path
+from nanochat.store.storage import Store, atomic_path
 
 PART_BYTES = 8 * 2**20
 PARTS_AT_ONCE = 16
@@ -67,13 +67,11 @@ def as_os_errors(what: str, trusted: bool = False) -> Iterator[None]:
     try:
         yield
     except errors.ClientError as error:
-        code = error.response.get("Error", {}).get("Code")
+        code, status = error.response.get("Error", {}).get("Code"), http_status(error)
         if code in ("NoSuchKey", "404"):
             raise FileNotFoundError(f"{what} does not exist") from error
-        passing = (
-            http_status(error) >= 500 or http_status(error) in (409, 429) or code in ("RequestTimeout", "NoSuchUpload")
-        )
-        passing = passing or (trusted and http_status(error) in (400, 401, 403))
+        is_busy = status >= 500 or status in (409, 429) or code in ("RequestTimeout", "NoSuchUpload")
+        passing = is_busy or (trusted and status in (400, 401, 403))
         raise (StoreUnavailable if passing else OSError)(f"{what}: {error}") from error
     except (errors.NoCredentialsError, errors.PartialCredentialsError) as error:
         cause = "there are no AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
@@ -84,7 +82,7 @@ def as_os_errors(what: str, trusted: bool = False) -> Iterator[None]:
         raise StoreUnavailable(f"{what}: {error}") from error
 
 
-class S3Store:
+class S3Store(Store):
     remote = True
 
     def __init__(self, client: Any, bucket: str, prefix: str = "") -> None:
@@ -92,10 +90,7 @@ class S3Store:
         self._prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
         self.uri = f"s3://{bucket}/{self._prefix}".rstrip("/")
         self._etags: dict[str, str] = {}
-        self.transferred, self.fetched, self._counting, self._trusted = 0, 0, threading.Lock(), False
-
-    def trust(self) -> None:
-        self._trusted = True
+        self._counting = threading.Lock()
 
     def _count(self, size: int, fetched: bool = False) -> None:
         with self._counting:
@@ -131,21 +126,16 @@ class S3Store:
             if etag := self._put_if(key, data, **condition):
                 self._etags[key] = etag
                 return
-            with self._on(key) as where:
-                self._etags[key] = self._client.head_object(**where)["ETag"]
+            self._etags[key] = self._etag(key)
         raise StoreUnavailable(f"{self.uri}/{key} keeps changing")
 
     def ignores_if_match(self, key: str) -> bool:
-        with self._on(key) as where:
-            etag = self._client.head_object(**where)["ETag"]
+        etag = self._etag(key)
         taken = self._put_if(key, b"new", IfMatch=etag) or self.read(key) == b"new"  # its reply may have been lost
         return not taken or bool(self._put_if(key, b"stale", IfMatch=etag))
 
-    def sizes(self, folder: str) -> dict[str, int]:
-        return self._field_by_key(folder, "Size")
-
-    def versions(self, folder: str) -> dict[str, str]:
-        return self._field_by_key(folder, "ETag")
+    def listing(self, folder: str) -> dict[str, tuple[int, str]]:
+        return {key.removeprefix(f"{folder}/"): about for key, about in self.objects(f"{folder}/").items()}
 
     def objects(self, prefix: str) -> dict[str, tuple[int, str]]:
         found = self._list("list_objects_v2", prefix, "Contents")
@@ -154,7 +144,7 @@ class S3Store:
     def aws_region(self) -> str | None:
         if not is_aws(self._client):
             return None
-        with as_os_errors(self.uri, self._trusted):
+        with as_os_errors(self.uri, self.trusted):
             return str(self._client.head_bucket(Bucket=self._bucket).get("BucketRegion"))
 
     def folders(self, folder: str) -> list[str]:
@@ -165,6 +155,11 @@ class S3Store:
         self.abandon_uploads(folder)
         for name in self.sizes(folder):
             self.remove(f"{folder}/{name}")
+
+    def abandon_uploads(self, folder: str) -> None:
+        for upload in self._list("list_multipart_uploads", f"{folder}/", "Uploads"):
+            with as_os_errors(self.uri, self.trusted), suppress(self._client.exceptions.NoSuchUpload):
+                self._client.abort_multipart_upload(Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"])
 
     def remove(self, key: str) -> None:
         with self._on(key) as where:
@@ -217,17 +212,12 @@ class S3Store:
                         raise
                     time.sleep(0.1 * tries)
 
-    def abandon_uploads(self, folder: str) -> None:
-        for upload in self._list("list_multipart_uploads", f"{folder}/", "Uploads"):
-            with as_os_errors(self.uri, self._trusted), suppress(self._client.exceptions.NoSuchUpload):
-                self._client.abort_multipart_upload(Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"])
-
-    def _field_by_key(self, folder: str, field: str) -> dict[str, Any]:
-        start = len(f"{self._prefix}{folder}/")
-        return {item["Key"][start:]: item[field] for item in self._list("list_objects_v2", f"{folder}/", "Contents")}
+    def _etag(self, key: str) -> str:
+        with self._on(key) as where:
+            return str(self._client.head_object(**where)["ETag"])
 
     def _list(self, operation: str, prefix: str, field: str, **options: str) -> list[dict[str, Any]]:
-        with as_os_errors(self.uri, self._trusted):
+        with as_os_errors(self.uri, self.trusted):
             pages = self._client.get_paginator(operation).paginate(
                 Bucket=self._bucket, Prefix=self._prefix + prefix, **options
             )
@@ -235,5 +225,5 @@ class S3Store:
 
     @contextmanager
     def _on(self, key: str) -> Iterator[dict[str, str]]:
-        with as_os_errors(f"{self.uri}/{key}", self._trusted):
+        with as_os_errors(f"{self.uri}/{key}", self.trusted):
             yield {"Bucket": self._bucket, "Key": self._prefix + key}

@@ -67,7 +67,10 @@ def require_whole_source() -> None:
 
 @cache
 def _survey() -> tuple[Files, list[str]]:
-    """Read once, at start-up, so that an edit during a run is not taken for the code that is running."""
+    """The files to store, and the names of others that training may read.
+
+    They are read once, at start-up, so that an edit during a run is not taken for the code that is running.
+    """
     names = {name for package in PACKAGES for name in _files_at(package)}
     is_installed = ROOT.name in ("site-packages", "dist-packages")  # then its neighbours are not the user's
 
@@ -118,7 +121,11 @@ def committed_source(commit: str) -> Files | None:
         return None
     files = _unzip(archive)
     ours = {name: data for name, data in files.items() if name.partition("/")[0] in PACKAGES}
-    return ours | reached_in(files, _TRAINING, _ONLY_WATCH)
+    return ours | _used_in_training(files)
+
+
+def _used_in_training(files: Files) -> dict[str, bytes]:
+    return reached_in(files, _TRAINING, _ONLY_WATCH)
 
 
 def source_sha256(files: Files) -> str:
@@ -134,7 +141,7 @@ def training_source_sha256(files: Files) -> str:
 def _training_sha256(items: tuple[tuple[str, bytes], ...]) -> str:
     files = dict(items)
     has_our_layout = all(name in files for name in _TRAINING)
-    return essence_sha256(reached_in(files, _TRAINING, _ONLY_WATCH) if has_our_layout else files)
+    return essence_sha256(_used_in_training(files) if has_our_layout else files)
 
 
 def essence_sha256(files: Files) -> str:
@@ -208,7 +215,7 @@ def unpacked(files: Files) -> Path:
     for name, data in files.items():
         if not holds(folder.root, {name: data}):
             folder.write(name, data)
-    for name in sorted(from_working_folder(reached_in(files, _TRAINING, _ONLY_WATCH))):
+    for name in sorted(from_working_folder(_used_in_training(files))):
         if Path(name).is_file() and not holds(Path(), {name: files[name]}):
             raise UserError(
                 f"The run's code would read {name} from the working folder, where it has changed. Restore it from "

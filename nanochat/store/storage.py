@@ -9,7 +9,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -22,18 +22,13 @@ _TEMPORARY = re.compile(r"\..+\.[0-9a-f]{32}")  # as `atomic_path` names them
 
 
 class Store(Protocol):
-    """A missing key raises FileNotFoundError, and any other trouble another OSError."""
+    """A missing key raises FileNotFoundError, and any other trouble another OSError. The defaults suit a disk."""
 
     uri: str
-    remote: bool  # whether it outlives this machine
-
-    @property
-    def transferred(self) -> int:
-        """Bytes of large values sent and fetched over the network so far."""
-
-    @property
-    def fetched(self) -> int:
-        """The part of those that was fetched."""
+    remote: bool = False  # whether it outlives this machine
+    trusted: bool = False  # it has worked, so a bucket's refusal counts as trouble that may pass
+    transferred: int = 0  # bytes of large values sent and fetched over the network so far
+    fetched: int = 0  # the part of those that was fetched
 
     def read(self, key: str) -> bytes: ...
 
@@ -45,28 +40,27 @@ class Store(Protocol):
 
     def extend(self, key: str, data: bytes) -> None:
         """Write a value that begins with the key's last one. An earlier call can never undo a later one."""
+        self.write(key, data)
 
     def ignores_if_match(self, key: str) -> bool:
-        """Whether the condition that `extend` needs fails to work. This overwrites the key."""
+        """Whether the condition that `extend` needs fails to work. This may overwrite the key."""
+        return False
 
     def upload(self, key: str, path: Path) -> None: ...
 
     def download(self, key: str, path: Path) -> None: ...
 
-    def abandon_uploads(self, folder: str) -> None:
-        """Drop what unfinished writes have left in the folder: it is invisible, and billed."""
+    def as_file(self, key: str) -> AbstractContextManager[Path]:
+        """The key's value as a local file, valid inside the context."""
+
+    def listing(self, folder: str) -> dict[str, tuple[int, str]]:
+        """All that is under the folder, by key relative to it: its size, and a version that changes when it does."""
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """The size of everything under the folder, by key relative to it."""
+        return {key: size for key, (size, _) in self.listing(folder).items()}
 
     def versions(self, folder: str) -> dict[str, str]:
-        """As `sizes`, with a value that changes whenever the key's does."""
-
-    def trust(self) -> None:
-        """The store has worked, so from now on a refusal counts as trouble that may pass."""
-
-    def aws_region(self) -> str | None:
-        """None unless the store is in AWS."""
+        return {key: version for key, (_, version) in self.listing(folder).items()}
 
     def folders(self, folder: str) -> list[str]:
         """The names of the folder's subfolders, sorted."""
@@ -77,14 +71,14 @@ class Store(Protocol):
     def delete(self, folder: str) -> None:
         """Remove the folder, with any unfinished writes into it."""
 
-    def as_file(self, key: str) -> AbstractContextManager[Path]:
-        """The key's value as a local file, valid inside the context."""
+    def abandon_uploads(self, folder: str) -> None:
+        """Drop what unfinished writes have left in the folder: it is invisible, and billed."""
+
+    def aws_region(self) -> str | None:
+        return None
 
 
-class LocalStore:
-    remote = False
-    transferred = fetched = 0
-
+class LocalStore(Store):
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
         self.uri = str(self.root)
@@ -105,12 +99,6 @@ class LocalStore:
             return False
         return True
 
-    def extend(self, key: str, data: bytes) -> None:
-        self.write(key, data)
-
-    def ignores_if_match(self, key: str) -> bool:
-        return False
-
     def upload(self, key: str, path: Path) -> None:
         with atomic_path(self.root / key) as temporary:
             shutil.copyfile(path, temporary)
@@ -119,33 +107,17 @@ class LocalStore:
         with atomic_path(path, durable=False) as temporary:
             shutil.copyfile(self.root / key, temporary)
 
-    def abandon_uploads(self, folder: str) -> None:
-        for path in (base := self.root / folder).glob("*"):
-            if path.name[0] != "." and path.is_dir() and not path.is_symlink():
-                self.abandon_uploads(f"{folder}/{path.name}")
-            elif _TEMPORARY.fullmatch(path.name):
-                path.unlink(missing_ok=True)
-        with suppress(OSError):  # as in a bucket, an empty folder is no folder
-            base.rmdir()
+    def as_file(self, key: str) -> AbstractContextManager[Path]:
+        return nullcontext(self.root / key)
 
-    def sizes(self, folder: str) -> dict[str, int]:
-        return {key: status.st_size for key, status in self._walk(folder)}
-
-    def versions(self, folder: str) -> dict[str, str]:
-        return {key: f"{status.st_size}-{status.st_mtime_ns}" for key, status in self._walk(folder)}
-
-    def trust(self) -> None:
-        """A disk's refusals do not pass."""
-
-    def aws_region(self) -> str | None:
-        return None
-
-    def _walk(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
-        base = str(self.root / folder)
+    def listing(self, folder: str) -> dict[str, tuple[int, str]]:
+        base, found = str(self.root / folder), {}
         for parent, _, names in os.walk(base):
             for path in (f"{parent}/{name}" for name in names if name[0] != "."):
                 with suppress(FileNotFoundError):  # pruned meanwhile
-                    yield path[len(base) + 1 :], Path(path).stat()
+                    status = Path(path).stat()
+                    found[path[len(base) + 1 :]] = status.st_size, f"{status.st_size}-{status.st_mtime_ns}"
+        return found
 
     def folders(self, folder: str) -> list[str]:
         return sorted(path.name for path in (self.root / folder).glob("*") if path.is_dir())
@@ -156,9 +128,14 @@ class LocalStore:
     def delete(self, folder: str) -> None:
         shutil.rmtree(self.root / folder, ignore_errors=True)
 
-    @contextmanager
-    def as_file(self, key: str) -> Iterator[Path]:
-        yield self.root / key
+    def abandon_uploads(self, folder: str) -> None:
+        for path in (base := self.root / folder).glob("*"):
+            if path.name[0] != "." and path.is_dir() and not path.is_symlink():
+                self.abandon_uploads(f"{folder}/{path.name}")
+            elif _TEMPORARY.fullmatch(path.name):
+                path.unlink(missing_ok=True)
+        with suppress(OSError):  # as in a bucket, an empty folder is no folder
+            base.rmdir()
 
 
 def retry(action: Callable[[], T], seconds: float, give_up: Callable[[], bool] = lambda: False) -> T:
