@@ -16,6 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
-    from nanochat.housekeeping.runs import remove_runs
+    from nanochat.housekeeping import remove_runs
 
     return remove_runs(open_store(arguments.store), arguments.names, arguments.only, arguments.yes, terminal)

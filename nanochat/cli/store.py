@@ -15,6 +15,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
-    from nanochat.housekeeping.caches import show_store
+    from nanochat.housekeeping import show_store
 
     return show_store(open_store(arguments.store), arguments.clear_caches, arguments.yes, terminal)

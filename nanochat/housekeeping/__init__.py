@@ -1,1 +1,0 @@
-"""What a store holds, and the deleting of it."""
