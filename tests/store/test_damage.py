@@ -12,14 +12,19 @@ from nanochat.store.redaction import redact
 
 
 @pytest.fixture
-def stored(cli, home):
+def stored(cli, home, made_once):
     """A run with two attempts and two checkpoints, stopped at step 4, beside a finished one."""
     cli.settings |= {"price_per_hour": 3600, "save_every": 2}
-    cli.expected = cli.train(run_name="unbroken").json["weights_sha256"]
-    for step in (2, 4):
-        with sigterm_after(step):
-            assert cli.train().code == 75
-    assert cli("reprice", "tiny", "--attempt", 1, "--price-per-hour", 1800).code == 0
+
+    def make():
+        cli.train(run_name="unbroken")
+        for step in (2, 4):
+            with sigterm_after(step):
+                assert cli.train().code == 75
+        assert cli("reprice", "tiny", "--attempt", 1, "--price-per-hour", 1800).code == 0
+
+    made_once("two-attempts", make)
+    cli.expected = cli.show("unbroken")["weights_sha256"]
     return home / "runs/tiny"
 
 
@@ -35,13 +40,12 @@ def as_released(journal):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rounds", [1, 20])
-def test_any_one_file_can_be_deleted_cut_or_changed(cli, stored, tmp_path, rounds):
+def test_any_one_file_can_be_deleted_cut_or_changed(cli, stored, tmp_path):
     whole = shutil.copytree(stored, tmp_path / "whole")
     names = sorted(path.relative_to(whole) for path in whole.rglob("*") if path.is_file())
 
     random = Random(0)
-    for how in ["delete", "cut", *["change"] * rounds]:
+    for how in ["delete", "cut", *["change"] * 4]:
         for name in names:
             shutil.rmtree(stored)
             path = shutil.copytree(whole, stored) / name

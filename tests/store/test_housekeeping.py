@@ -46,8 +46,7 @@ def test_a_live_run_is_not_removed_started_again_or_robbed_of_its_caches(cli, ho
 
 
 def test_rm_deletes_only_what_we_wrote(cli, home):
-    cli.train(report=1)
-    folder = home / cli.show()["checkpoint"]
+    folder = home / cli.train(report=1).json["checkpoint"]
     others = ["Dec29_tensorboard/events.out", "sacred/run.json", "my notes/a.txt", "tiny/notes.md", "tiny/.git/HEAD"]
     own = {write(home / "runs" / name, "{}") for name in others} | {write(folder / "merged.safetensors", "mine")}
     write(folder / f".model.safetensors.{'0' * 32}", "what a killed save has left")
@@ -91,19 +90,19 @@ def test_clearing_caches_takes_only_our_own_downloads(cli, home):
     assert [name for name in ours + mine if (home / "downloads" / name).exists()] == mine
 
 
-def test_a_run_keeps_its_model_without_its_optimizer_and_its_results_without_either(cli, home):
-    trained = cli.train().json
+def test_a_run_keeps_its_model_without_its_optimizer_and_its_results_without_either(cli, home, finished):
     assert cli("rm", "tiny", "--only", "optimizer", "--yes").code == 0 and not list(home.rglob("optimizer*"))
     assert cli("eval", "--model", "tiny", "--what", "bpb", "--tracking", 0, "--json").json["val_bpb"] == pytest.approx(
-        trained["val_bpb"], rel=0.01
+        finished["val_bpb"], rel=0.01
     )
     assert cli("rm", "tiny", "--only", "checkpoints", "--yes").code == 0 and not list(home.rglob("*.safetensors"))
-    assert cli.train().json["val_bpb"] == trained["val_bpb"] and not cli.show()["damage"]
+    assert cli.train().json["val_bpb"] == finished["val_bpb"] and not cli.show()["damage"]
     assert cli("chat", "--model", "tiny", "--prompt", "a").refused("`nanochat rm` took")
-    with sigterm_after(2):
-        cli.train(run_name="cut")
-    assert cli("rm", "cut", "--only", "optimizer", "--yes").code == 0
-    assert cli.train(run_name="cut").refused("`nanochat rm` took")
+
+
+def test_an_unfinished_run_cannot_resume_without_its_optimizer(cli, interrupted):
+    assert cli("rm", "tiny", "--only", "optimizer", "--yes").code == 0
+    assert cli.train().refused("`nanochat rm` took")
 
 
 def test_the_store_shows_what_it_holds_and_clears_only_its_caches(cli, s3):

@@ -130,9 +130,7 @@ def test_after_an_edit_old_results_are_not_passed_off_as_new(cli, checkout):
     assert cli.train(run_name="new", stored_code=1).refused("--stored-code")
 
 
-def test_a_resume_with_other_code_is_recorded_when_asked_for(cli, checkout, home):
-    with sigterm_after(3):
-        cli.train()
+def test_a_resume_with_other_code_is_recorded_when_asked_for(cli, interrupted, checkout, home):
     checkout.edit(*MUON)
     shutil.rmtree(home / "runs/tiny/source")
     assert cli.train().refused("other code", "--mix-code") and not cli.show()["mixed_code"]
@@ -173,16 +171,13 @@ def test_weights_go_through_other_mathematics_only_when_asked(cli, monkeypatch):
     assert cli(*branch, "--mix-code").json["mixed_code"] and cli(*tuning(), "--mix-code").json["mixed_code"]
 
 
-def test_a_refusal_changes_no_status(cli, monkeypatch):
-    with sigterm_after(4):
-        cli.train(matrix_lr=0.5)
+def test_a_refusal_changes_no_status(cli, interrupted, monkeypatch):
     monkeypatch.setattr(gpt.MLP, "forward", gelu)
-    assert cli.train(matrix_lr=0.5).code == 2 and cli.show()["status"] == "interrupted"
-    assert cli.train(matrix_lr=0.5, mix_code=1).code == 0
+    assert cli.train().refused("mathematics have changed") and cli.show()["status"] == "interrupted"
+    assert cli.train(mix_code=1).code == 0
 
 
-def test_a_score_stands_with_its_step_and_its_examples(cli):
-    cli.train()
+def test_a_score_stands_with_its_step_and_its_examples(cli, finished):
     history = cli.history()
 
     def scored(kind, step, examples):
@@ -201,8 +196,7 @@ def test_a_score_stands_with_its_step_and_its_examples(cli):
 
 
 @pytest.mark.parametrize("layout", ["upstream", "hf"])
-def test_an_export_holds_no_local_path_and_has_its_folder_to_itself(cli, corpus, layout):
-    cli.train()
+def test_an_export_holds_no_local_path_and_has_its_folder_to_itself(cli, finished, corpus, layout):
     Path("out").mkdir()
     with locked(Path("out")):  # as the other export does
         assert cli("export", "out", "--model", "tiny", "--format", layout).refused("Another export")

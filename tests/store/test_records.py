@@ -41,16 +41,9 @@ def test_no_line_that_is_written_or_was_released_is_passed_over(cli, home, tmp_p
     assert {"runtime", "core", "samples", "projection"} <= {each["type"] for each in events} & set(EVENT_FIELDS)
 
 
-@pytest.mark.parametrize(
-    ("file", "change", "words"),
-    [
-        ("run.json", {"plan": 7}, "$.plan"),
-        ("run.json", {"format": None}, "it has no format"),
-    ],
-)
-def test_a_record_of_the_wrong_shape_is_named(cli, home, file, change, words):
-    cli.train(num_iterations=1)
-    path = home / "runs/tiny" / file
+@pytest.mark.parametrize(("change", "words"), [({"plan": 7}, "$.plan"), ({"format": None}, "it has no format")])
+def test_a_record_of_the_wrong_shape_is_named(cli, home, finished, change, words):
+    path = home / "runs/tiny/run.json"
     path.write_text(json.dumps(sealed(unsealed(json.loads(path.read_text())) | change)))
-    assert cli("show", "tiny").refused(file, words)
+    assert cli("show", "tiny").refused("run.json", words)
     assert cli("runs", "--json").json["runs"] == []

@@ -103,16 +103,20 @@ def test_a_comment_keeps_the_derived_name_and_the_group(cli, checkout):
         (gpt.ModelConfig, "short_window", 20),
     ],
 )
-def test_a_change_in_the_models_results_is_noticed_wherever_it_is_loaded(cli, monkeypatch, owner, name, value):
+def test_a_change_in_the_models_results_is_noticed(cli, interrupted, monkeypatch, owner, name, value):
+    monkeypatch.setattr(owner, name, value)
+    assert cli("chat", "--model", "tiny", "--prompt", "a").refused("mathematics have changed", "--stored-code")
+    assert cli("export", "out", "--model", "tiny").refused("not upstream's")
+
+
+def test_another_precision_is_no_change_in_the_model(cli, monkeypatch):
     cli.settings |= {"matrix_lr": 0.5, "dtype": "bfloat16"}
     with sigterm_after(4):
         cli.train()
     scoring = ("eval", "--model", "tiny", "--what", "bpb", "--tracking", 0, "--json")
     with monkeypatch.context() as patch:
-        patch.setattr(owner, name, value)
+        patch.setattr(loss, "SOFT_CAP", 30.0)
         assert cli(*scoring).refused("mathematics have changed") and not cli.history().evaluations
-        assert cli("chat", "--model", "tiny", "--prompt", "a", "--max-tokens", 1).refused("--stored-code")
-        assert cli("export", "out", "--model", "tiny").refused("not upstream's")
         assert cli.train().code == 2
     assert cli(*scoring, "--dtype", "float32").json["code_matches"] and cli.train().code == 0
 
@@ -123,8 +127,7 @@ def test_a_model_that_was_trained_with_an_edit_is_not_exported_to_upstream(cli, 
     assert cli("export", "out", "--model", "tiny").refused("not upstream's") and not Path("out").exists()
 
 
-def test_damaged_or_planted_source_is_not_written(cli, home):
-    cli.train()
+def test_damaged_or_planted_source_is_not_written(cli, home, finished):
     (stored,) = (home / "runs/tiny/source").iterdir()
     with zipfile.ZipFile(stored, "a") as archive:
         archive.writestr("nanochat/../../outside.py", "")
