@@ -11,7 +11,7 @@ import pytest
 import torch.nn.functional as F
 
 from checkouts import forget_the_source
-from helpers import ROOT, after_each_step, flags, flip_a_byte, sigterm_after
+from helpers import ROOT, after_each_step, flags, sigterm_after
 from nanochat.model import gpt, loss
 from nanochat.store import provenance
 from nanochat.store.source import own_source, training_source_sha256
@@ -132,7 +132,10 @@ def test_damaged_or_planted_source_is_not_written(cli, home, finished):
     with zipfile.ZipFile(stored, "a") as archive:
         archive.writestr("nanochat/../../outside.py", "")
     assert cli("code", "tiny", "--out", "in/side").code == 0 and not list(Path().rglob("outside.py"))
-    flip_a_byte(stored)
+    with zipfile.ZipFile(stored, "a") as archive:
+        archive.writestr("nanochat/planted.py", "")
+    assert cli("code", "tiny", "--out", "other").refused("damaged")
+    stored.write_bytes(stored.read_bytes()[:1000])
     assert cli("code", "tiny", "--out", "other").refused("damaged")
     stored.unlink()
     assert cli("code", "tiny").refused("has no source")
