@@ -14,10 +14,10 @@ from nanochat.errors import UserError
 from nanochat.results.figures import megabytes
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import run_status
+from nanochat.store.attempt import spare_store
 from nanochat.store.locations import UPLOADED_TEXT
 from nanochat.store.requests import forget_run, is_to_be_relaunched, waiting_jobs
 from nanochat.store.run import MODELS, REMOVED, RUNS, DamagedRecord, Run, run_names
-from nanochat.store.spare import spare_store
 from nanochat.store.storage import LocalStore, Store, json_bytes, locked
 from nanochat.tracking.terminal import Terminal
 

@@ -20,10 +20,10 @@ from nanochat.model.probe import agree, probe
 from nanochat.model.seeding import seeded
 from nanochat.store.bundle import bundle
 from nanochat.store.history import AttemptLog
+from nanochat.store.journal import redact
 from nanochat.store.locations import open_store
 from nanochat.store.provenance import training_sha256
 from nanochat.store.records import CheckpointMeta
-from nanochat.store.redaction import redact
 from nanochat.store.run import MODELS, Run, run_names
 from nanochat.store.source import Files, source_of
 from nanochat.store.storage import LocalStore

@@ -1,4 +1,4 @@
-"""Requests to stop: from signals, or from a thread that watches something."""
+"""Requests to stop, from signals or from a thread that watches something, and the clock that such threads read."""
 
 import os
 import signal
@@ -11,6 +11,29 @@ from types import FrameType
 from nanochat.errors import BudgetReached, Interrupted
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+class Clock:
+    """Unix time that never jumps, so that a change of date alters no bill; and the watchdog's signs of progress."""
+
+    def __init__(self) -> None:
+        self.beats = 0
+        self.start()
+
+    def start(self) -> float:
+        """Set it from the wall clock, before anything is timed."""
+        self._offset = time.time() - time.monotonic()
+        return self.now()
+
+    def now(self) -> float:
+        return self._offset + time.monotonic()
+
+    def beat(self, *_: object) -> None:
+        """Takes any arguments, so that it can stand in for any callback."""
+        self.beats += 1
+
+
+clock = Clock()
 
 
 class Stop:

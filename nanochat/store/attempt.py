@@ -10,18 +10,16 @@ from dataclasses import asdict, replace
 from itertools import takewhile
 from typing import Any
 
-from nanochat.config import NEVER, Execution
+from nanochat.config import NEVER, Execution, home
 from nanochat.errors import BudgetReached, Interrupted, RunFailed, Stopped, StoreUnavailable, UserError
-from nanochat.stop import Stop
-from nanochat.store import clock
+from nanochat.stop import Stop, clock
 from nanochat.store.history import AttemptLog, History
-from nanochat.store.journal import RECOVERED, Journal, storable
+from nanochat.store.journal import RECOVERED, Journal, format_events, parse_events, storable
 from nanochat.store.provenance import code_version, is_known_dead, this_process
 from nanochat.store.records import AttemptInfo, Event, checked
 from nanochat.store.requests import STOP_COMMAND, asked_to_stop, this_job
 from nanochat.store.run import ATTEMPTS, Run
-from nanochat.store.spare import spare_store
-from nanochat.store.storage import retry
+from nanochat.store.storage import LocalStore, retry
 
 HEARTBEAT_S = 3.0
 END_PATIENCE_S = 60
@@ -194,6 +192,28 @@ def refuse_if_alive(run: Run, history: History) -> None:
             )
         time.sleep(HEARTBEAT_S / 6)
         latest = ((run.read() or history).attempts or [seen])[-1]
+
+
+def spare_store(run_id: str) -> LocalStore:
+    """What a remote store would not take is kept on this machine's disk, which helps only if the disk survives."""
+    return LocalStore(home() / "spare" / run_id)
+
+
+def recover_journals(run: Run, history: History) -> bool:
+    """Store the ends of journals that earlier attempts could not, so that their cost counts. True if there were any."""
+    spare, recovered = spare_store(history.record["id"]), False
+    for attempt in history.attempts:
+        key = f"{run.attempt_folder(attempt.number)}/{RECOVERED}"
+        lines = spare.read(key) if (spare.root / key).exists() else b""
+        # The first release kept the whole journal inside a spare checkpoint.
+        for path in spare.root.glob(f"{run.folder}/checkpoints/attempt{attempt.number:04d}-*/journal.jsonl"):
+            events = [event for _, event in parse_events(path.read_bytes()) if event]
+            lines = format_events(events[len(attempt.events) :], len(attempt.events))
+        if lines:
+            run.store.write(key, lines)
+            spare.remove(key)
+            recovered = True
+    return recovered
 
 
 def attempt_info(started: float, execution: Execution, **more: Any) -> AttemptInfo:

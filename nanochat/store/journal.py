@@ -1,21 +1,31 @@
-"""An attempt's append-only record: JSON lines, in numbered segments because object stores cannot append."""
+"""An attempt's append-only record: JSON lines, in numbered segments because object stores cannot append.
+
+`redact` keeps secrets out of it, and out of all else that is printed or stored.
+"""
 
 import json
 import math
+import os
 import re
 import threading
 from collections.abc import Callable
 from typing import Any, cast
 
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.store.records import EVENT_FIELDS, PHASES, STATUSES, Event, checked, sealed, unsealed
-from nanochat.store.redaction import redact, redact_value
 from nanochat.store.storage import Store
 
 FREE_TEXT = {"message", "reason", "reasons", "problem", "traceback", "text"}  # the fields that may quote a secret
 RECOVERED = "journal-99999.jsonl"  # the segment for events that could not be stored in their turn
 SEGMENT_BYTES = 32 * 1024  # the open segment is written whole at each flush, so this bounds the traffic
 FAR_APART_S = 3600  # lines without a checksum are never so far from both of their neighbours
+
+_SECRET_VARIABLE = re.compile(r"SECRET|PASSWORD|(^|_)TOKEN$|API_KEY|ACCESS_KEY|NOTIFY_URL")
+_URL_CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s:]*:\S*|[^/\s]+)@")  # a secret key may hold a slash
+_SECRET_IN_QUERY = re.compile(
+    r"(?i)([?&][\w-]*(?:signature|sig|credential|token|password|secret|api_?key)=)[^&\s'\")]+"
+)
+_SHORTEST_SECRET = 8  # shorter values, such as "true", would match ordinary text
 
 Line = tuple[int | None, Event | None]  # its number if it has one, and its event unless it is damaged
 
@@ -107,6 +117,23 @@ def _one_of(words: tuple[str, ...], word: str) -> str:
     if fitting := [word] if word in words else [each for each in words if re.fullmatch(pattern, each)]:
         return fitting[0]
     raise ValueError("it is not a word that a journal has")
+
+
+def redact(text: str) -> str:
+    """For free text, which may quote anything."""
+    for name in list(os.environ):
+        if _SECRET_VARIABLE.search(name) and len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
+            text = text.replace(value, "***")
+    return _redact_urls(text)
+
+
+def redact_value(value: str) -> str:
+    """For a name, path or setting. Code reads those back, and a weak password may well be part of one."""
+    return redact(value) if re.search("(?<!s3)://", value) else _redact_urls(value)
+
+
+def _redact_urls(text: str) -> str:
+    return _SECRET_IN_QUERY.sub(r"\1***", _URL_CREDENTIALS.sub("***@", text))
 
 
 def storable(value: Any, mask: Callable[[str], str] = redact_value) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from nanochat.config import Execution
 from nanochat.errors import UserError, require_format
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.store.history import AttemptLog, History
 from nanochat.store.journal import Line, in_order, parse_events, storable
 from nanochat.store.records import AttemptInfo, Billing, Price, Repricing, RunRecord, checked, sealed, unsealed

@@ -22,7 +22,7 @@ from s3transfer.exceptions import RetriesExceededError
 from urllib3.exceptions import HTTPError
 
 from nanochat.errors import StoreUnavailable
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.store.storage import Store, atomic_path
 
 PART_BYTES = 8 * 2**20

@@ -39,7 +39,7 @@ _ONLY_WATCH = {
         "nanochat/evals/core": "bundle evaluate tasks",
         "nanochat/data": "download",
         "nanochat/model": "diagnostics generate probe",
-        "nanochat/store": "attempt clock history locations provenance records redaction run spare storage",
+        "nanochat/store": "attempt history journal locations provenance records run storage",
         "costs": "ledger",
     }.items()
     for name in names.split()

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from nanochat.errors import StoreUnavailable
-from nanochat.store import clock
+from nanochat.stop import clock
 
 T = TypeVar("T")
 Worth = Callable[[float, float], bool]  # whether to upload so many bytes, which take so many seconds to make again

@@ -18,7 +18,7 @@ from nanochat.config import AUTO, NEVER, Execution
 from nanochat.device.context import RankContext
 from nanochat.errors import Diverged, RunFailed, StoreUnavailable
 from nanochat.model.probe import Prober
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.store.attempt import Attempt
 from nanochat.store.records import CheckpointMeta
 from nanochat.store.storage import LocalStore, free_bytes, json_bytes, retry

@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from helpers import after_each_step, in_step, sigterm_after
-from nanochat.store.redaction import redact
+from nanochat.store.journal import redact
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from helpers import after_each_step, sigterm_after
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.store.storage import LocalStore
 from nanochat.train import checkpointer
 
