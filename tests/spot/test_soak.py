@@ -1,6 +1,6 @@
 """Kills at random moments, on a store and a machine that misbehave in every way that we know of.
 
-Each run takes 50 kills. `SOAK_RUNS=20 pytest tests/cloud/test_soak.py -s` makes it 1,000.
+Each run takes 50 kills. `SOAK_RUNS=20 pytest tests/spot/test_soak.py -s` makes it 1,000.
 """
 
 import os

@@ -45,7 +45,7 @@ def test_skypilot_gives_a_machine_no_other_clouds_files_and_only_the_stores_key(
         words[words.index("--secret-file") + 1] = write(Path("secrets"), call["secret_file"].encode())
     env = {name: value for name, value in call["environment"].items() if not name.endswith("_FILE")}
     env["PATH"] = f"{SKY_BIN}:{os.defpath}"
-    asked = [SKY_BIN / "python", "-I", ROOT / "tests/cloud/ask_skypilot.py", *words]
+    asked = [SKY_BIN / "python", "-I", ROOT / "tests/spot/ask_skypilot.py", *words]
     done = subprocess.run(asked, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     answer = json.loads(done.stdout.splitlines()[-1])
