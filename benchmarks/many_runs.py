@@ -14,6 +14,8 @@ import time
 import uuid
 from pathlib import Path
 
+from nanochat.store.records import sealed, unsealed
+
 RUNS = 500
 
 
@@ -21,9 +23,10 @@ def main(original: Path, work: Path) -> None:
     for index in range(RUNS):
         folder = work / "runs" / f"run{index}"
         shutil.copytree(original, folder, ignore=shutil.ignore_patterns("checkpoints", "report"))
-        record = json.loads((folder / "run.json").read_text()) | {"name": folder.name, "id": uuid.uuid4().hex}
+        record = unsealed(json.loads((folder / "run.json").read_text()))
+        record |= {"name": folder.name, "id": uuid.uuid4().hex}
         record["experiment"] |= {"seed": index % 5, "matrix_lr": (1 + index // 5) / 1000}
-        (folder / "run.json").write_text(json.dumps(record))
+        (folder / "run.json").write_text(json.dumps(sealed(record)))
     environment = os.environ | {"NANOCHAT_HOME": str(work), "MLFLOW_TRACKING_URI": f"sqlite:///{work}/mlflow.db"}
     for command in ("runs", "runs", "compare", "sync", "sync"):
         began = time.perf_counter()

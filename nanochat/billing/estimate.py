@@ -11,16 +11,8 @@ from costs.prices import Offer
 from costs.saving import PREEMPTIONS_PER_HOUR
 from nanochat.billing.pricing import offers
 from nanochat.config import AUTO, NEVER, Branch, Execution, Experiment, first_step, read_fields
+from nanochat.data import shards
 from nanochat.data.corpus import CorpusSplit
-from nanochat.data.shards import (
-    NAMED_SETS,
-    SHARD_BYTES,
-    SHARD_CHARS,
-    TOKENIZER_SHARDS,
-    TOKENS_PER_SHARD,
-    Shards,
-    shards_for,
-)
 from nanochat.data.sources import Source, is_local
 from nanochat.device.runtime import repays_compiling
 from nanochat.evals.bpb import INTERIM_TOKENS
@@ -39,14 +31,10 @@ def estimate_run(
     experiment: Experiment, execution: Execution, runs: list[Summary], count: int = 1, workers: int = 1
 ) -> dict[str, Any]:
     work = replace(workload(experiment, execution), runs=count, workers=min(workers, count))
-    return estimate_work(work, execution, runs)
-
-
-def estimate_work(work: Workload, execution: Execution, runs: list[Summary]) -> dict[str, Any]:
-    machines, budget = offers(), Budget(execution.max_dollars, execution.max_hours)
+    machines = [at_given_price(each, execution) for each in offers()]
     preemptions, basis = preemption_rate(execution, runs)
-    machines = [at_given_price(each, execution) for each in machines]
     rows = estimate(work, machines, measured_speeds(work, execution, runs), preemptions)
+    budget = Budget(execution.max_dollars, execution.max_hours)
     return {
         "workload": asdict(work),
         "preemptions_per_hour": preemptions,
@@ -64,22 +52,18 @@ def measured_speeds(work: Workload, execution: Execution, runs: list[Summary]) -
     """Those of the runs that are most like this work come first."""
     flops = work.steps * work.batch_tokens * work.flops_per_token
 
-    def unlikeness(run: Summary) -> tuple[Any, ...]:
+    def took_another_path(run: Summary) -> bool:
         _, used = trained_attempts(run)[-1]
         compiles = repays_compiling(used["device"], flops) if execution.compile is None else execution.compile
-        other_path = (
-            used["compile"] != compiles
-            or execution.dtype not in ("auto", used["dtype"])
-            or bool(execution.fp8) != used["fp8"]
-        )
-        return (
-            round(abs(math.log(run["plan"]["flops_per_token"] / work.flops_per_token)), 1),
-            other_path,
-            -run["created"],
-        )
+        same_dtype = execution.dtype in ("auto", used["dtype"])
+        return not (same_dtype and used["compile"] == compiles and used["fp8"] == bool(execution.fp8))
+
+    def unlikeness(run: Summary) -> tuple[float, bool, float]:
+        size = abs(math.log(run["plan"]["flops_per_token"] / work.flops_per_token))
+        return round(size, 1), took_another_path(run), -run["created"]
 
     usable = [run for run in runs if run["attempts"] and run["attempts"][-1]["step_s"]]
-    return [_speed(run, work, unlikeness(run)[1], execution) for run in sorted(usable, key=unlikeness)]
+    return [_speed(run, work, took_another_path(run), execution) for run in sorted(usable, key=unlikeness)]
 
 
 def preemption_rate(execution: Execution, runs: list[Summary]) -> tuple[float, str]:
@@ -127,13 +111,14 @@ def _step_flops(preset: str) -> int:
 def _text_work(experiment: Experiment, tokens: int, source: Source | None) -> TextWork:
     """Text that has not been listed is taken to be as much as the run needs."""
     data, given = experiment.data, experiment.num_data_shards
-    if data in NAMED_SETS:
-        shards: float = 1 + (max(shards_for(tokens), TOKENIZER_SHARDS) if given == AUTO else given)
-    elif source and isinstance(source.train, Shards):
-        shards = sum(file.size for file in source.train.files) / SHARD_BYTES
+    if data in shards.NAMED_SETS:
+        count: float = max(shards.shards_for(tokens), shards.TOKENIZER_SHARDS) if given == AUTO else given
+    elif source and isinstance(source.train, shards.Shards):
+        count = sum(file.size for file in source.train.files) / shards.SHARD_BYTES
     else:
-        shards = min(tokens / TOKENS_PER_SHARD, math.inf if given == AUTO else given)
-    size, chars = shards * SHARD_BYTES, (shards - (data in NAMED_SETS)) * SHARD_CHARS  # less the validation shard
+        count = min(tokens / shards.TOKENS_PER_SHARD, math.inf if given == AUTO else given)
+    size = (count + (data in shards.NAMED_SETS)) * shards.SHARD_BYTES  # with a named set's validation shard
+    chars = count * shards.SHARD_CHARS
     if source and isinstance(source.train, CorpusSplit):
         size = chars = source.train.corpus.size
     tokenizer_chars = 0 if isinstance(experiment, Branch) else min(chars, TRAINING_CHARS)
@@ -144,10 +129,8 @@ def _text_work(experiment: Experiment, tokens: int, source: Source | None) -> Te
 def _speed(run: Summary, work: Workload, other_path: bool, execution: Execution) -> Speed:
     (attempt, used), plan = trained_attempts(run)[-1], run["plan"]
     token_s, parts = attempt["step_s"] / plan["total_batch_size"], attempt["parts_s"]
-    caveats = (
-        ", another size" * (plan["flops_per_token"] != work.flops_per_token)
-        + ", another precision or compile setting" * other_path
-    )
+    caveats = ", another size" if plan["flops_per_token"] != work.flops_per_token else ""
+    caveats += ", another precision or compile setting" if other_path else ""
     price = attempt["billing"]["price_per_hour"] if execution.price_per_hour is None else execution.price_per_hour
     return Speed(
         hardware=used["hardware"],

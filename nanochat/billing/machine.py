@@ -2,7 +2,6 @@
 
 import logging
 import os
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -19,30 +18,22 @@ _NOT_BOOTED_FOR_US = {"slurm", "kubernetes", "ssh", "runpod", "vast", "none"}  #
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Machine:
-    instance_type: str | None = None
-    zone: str | None = None
-    market: str | None = None  # spot or on-demand
-
-
-def identify(cloud: str | None) -> Machine:
+def identify(cloud: str | None) -> tuple[str, str, str] | tuple[None, None, None]:
+    """Instance type, zone, and spot or on-demand."""
     try:
-        metadata = metadata_for(cloud)
-        return Machine(*metadata.identity()) if metadata else Machine()
+        if metadata := metadata_for(cloud):
+            return metadata.identity()
     except (OSError, ValueError, KeyError, TypeError) as error:
         log.warning("This machine's type cannot be read, so its price cannot be looked up: %s", error)
-        return Machine()
+    return None, None, None
 
 
 def billed_since(started: float) -> float:
     """The VM's boot if SkyPilot made the VM for this job and nothing has been billed for that boot; else `started`."""
     if since := os.environ.get(SINCE_VARIABLE):
         return float(since)
-    if (
-        str(skypilot_cluster().get("cloud")).lower() in _NOT_BOOTED_FOR_US
-        or os.environ.get("SKYPILOT_INTERNAL_JOB_ID") != "1"
-    ):
+    is_first_job = os.environ.get("SKYPILOT_INTERNAL_JOB_ID") == "1"
+    if not is_first_job or str(skypilot_cluster().get("cloud")).lower() in _NOT_BOOTED_FOR_US:
         return started
     boot_id, uptime_s = _boot()
     return clock.now() - uptime_s if LocalStore(home()).create(f"billed-boots/{boot_id}", b"") else started

@@ -51,9 +51,7 @@ class Rates:
 def offers() -> list[Offer]:
     own, catalogs = home() / USERS_TABLE, user_path(os.environ.get("SKY_RUNTIME_DIR", "~")) / ".sky/catalogs/v8"
     try:
-        listed = [
-            offer for path in sorted(catalogs.glob("*/vms.csv")) for offer in _catalog(path, path.stat().st_mtime)
-        ]
+        listed = [each for path in sorted(catalogs.glob("*/vms.csv")) for each in _catalog(path, path.stat().st_mtime)]
         return merged(read_offers(own, read_text(own, str(own))) if own.exists() else [], listed, shipped_offers())
     except BadPrices as error:
         raise UserError(str(error)) from error
@@ -67,23 +65,23 @@ def _catalog(path: Path, changed: float) -> list[Offer]:
 def find_billing(execution: Execution, hardware: str, gpus: int, nodes: int, store: Store) -> Billing:
     """The user's figure; else the launch's; else AWS's spot history; else the table. Otherwise the price is unknown."""
     cloud = known_cloud(execution.cloud) or str(skypilot_cluster().get("cloud", "")).lower() or None
-    machine, rates = identify(known_cloud(execution.cloud)), Rates.of_this_job()
-    market, way = machine.market or execution.market, find_route(cloud, machine.zone, store)
+    instance_type, zone, market = identify(known_cloud(execution.cloud))
+    market, way, rates = market or execution.market, find_route(cloud, zone, store), Rates.of_this_job()
 
     def is_this_machine(offer: Offer) -> bool:
         if offer.cloud != cloud or rates.offers:  # a launch's offers differ only in their regions
             return offer.cloud == cloud
-        if offer.instance_type and machine.instance_type:
-            return offer.instance_type == machine.instance_type
+        if offer.instance_type and instance_type:
+            return offer.instance_type == instance_type
         return offer.gpus == gpus and is_card(offer.gpu, hardware)
 
     alike = list(filter(is_this_machine, rates.offers or offers())) if cloud else []
-    here = [offer for offer in alike if offer.region == _region(machine.zone)] or alike
+    here = [offer for offer in alike if offer.region == _region(zone)] or alike
     offer = max(here, key=lambda offer: offer.price(market) or 0, default=None)
     overheads = rates.overheads if skypilot_cluster() and cloud not in NOT_METERED else Overheads(0, 0)
     billing = Billing(
-        instance_type=machine.instance_type,
-        zone=machine.zone,
+        instance_type=instance_type,
+        zone=zone,
         market=market,
         cloud=cloud,
         nodes=nodes,

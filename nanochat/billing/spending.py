@@ -43,6 +43,8 @@ class Hold:
 
 @dataclass(frozen=True)
 class Book:
+    """One version of the store's budget."""
+
     limit_usd: float | None = None
     removed_usd: float = 0.0  # what deleted runs had cost
     holds: dict[str, Hold] = field(default_factory=dict)
@@ -124,10 +126,9 @@ def release(store: Store, *names: str) -> None:
 def limit_of_attempt(run: Run, billing: Billing, max_dollars: float | None) -> float | None:
     """The run's limit in dollars, once the store's budget has set that much aside."""
     book = read_book(run.store)
-    holds = [(name, hold) for name, hold in book.holds.items() if hold.covers(run.name) and clock.now() < hold.until]
-    is_held = any(
-        name != run.name or (hold.job and hold.job == this_job()) for name, hold in holds
-    )  # by a sweep or launch
+    holds = {name: hold for name, hold in book.holds.items() if hold.covers(run.name) and clock.now() < hold.until}
+    # By the sweep or the launch that this attempt belongs to.
+    is_held = any(name != run.name or (hold.job and hold.job == this_job()) for name, hold in holds.items())
     if book.limit_usd is None or (is_held and max_dollars):
         return max_dollars
     if billing["price_per_hour"] is None:

@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from nanochat.billing.spending import change_book, read_book
@@ -28,23 +29,17 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     close_ended_jobs(store)
     book, runs = read_book(store), all_summaries(store)
     spent, committed = book.spent(runs), book.committed(runs)
-    terminal.fields(
-        {
-            "store": store.uri,
-            "limit": "none" if book.limit_usd is None else dollars(book.limit_usd),
-            "spent": dollars(spent),
-            "committed": dollars(committed),
-        }
-    )
+    shown = "none" if book.limit_usd is None else dollars(book.limit_usd)
+    terminal.fields({"store": store.uri, "limit": shown, "spent": dollars(spent), "committed": dollars(committed)})
     if book.limit_usd is not None and committed and spent + committed > book.limit_usd + 1e-9:
         terminal.say("Work under way keeps its own limits, which pass this one. `nanochat stop '*'` ends it.", "yellow")
     return {"limit_usd": book.limit_usd, "spent_usd": spent, "committed_usd": committed}
 
 
 def _limit(text: str) -> float | None:
-    try:
-        if text == "none" or 0 <= float(text) < math.inf:
-            return None if text == "none" else float(text)
-    except ValueError:
-        pass
+    if text == "none":
+        return None
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
     raise UserError(f"{text!r} is not a limit. Give a number of dollars, such as 60, or none.")

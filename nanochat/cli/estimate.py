@@ -16,9 +16,7 @@ from nanochat.tracking.terminal import Terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--fit", metavar="PATTERN", help="predict val_bpb from these runs, starting from their settings"
-    )
+    parser.add_argument("--fit", metavar="PATTERN", help="predict val_bpb from these runs, with their settings")
     parser.add_argument("--target-bpb", type=float, metavar="X", help="find the cheapest way to this val_bpb")
     parser.add_argument("--plot", metavar="FILE.png", help="plot the fit, the runs and the target")
     parser.add_argument("--runs", type=whole_number, default=1, metavar="N", help="quote so many runs like this one")

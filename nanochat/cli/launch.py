@@ -3,13 +3,7 @@
 import argparse
 from collections.abc import Mapping
 
-from nanochat.cli.flags import (
-    add_launch_arguments,
-    add_settings,
-    given_flags,
-    launch_switches,
-    read_settings,
-)
+from nanochat.cli.flags import add_launch_arguments, add_settings, given_flags, launch_switches, read_settings
 from nanochat.spot.skypilot import checkout
 from nanochat.spot.task import Task
 from nanochat.tracking.terminal import Terminal

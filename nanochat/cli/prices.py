@@ -25,15 +25,11 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
         raise RunFailed("SkyPilot could not update its catalog. `sky gpus list H100` says why.")
     rows = [asdict(offer) for offer in offers()]
     ways = {cloud: route(cloud) for cloud in dict.fromkeys(row["cloud"] for row in rows)}
-    transfer = [
-        {"cloud": name, "send": way.send, "fetch": way.fetch, "source": way.source} for name, way in ways.items()
-    ]
+    transfer = [{"cloud": at, "send": way.send, "fetch": way.fetch, "source": way.source} for at, way in ways.items()]
     if not arguments.json:
         terminal.table(COLUMNS, [["-" if value in (None, "") else value for value in row.values()] for row in rows])
         terminal.say(f"Dollars an hour for one machine. Rows in {home() / USERS_TABLE} take precedence.\n")
-        terminal.table(
-            ["cloud", "to S3", "from S3", "source"],
-            [[figure(value, unknown="unknown") for value in each.values()] for each in transfer],
-        )
+        rates = [[figure(value, unknown="unknown") for value in each.values()] for each in transfer]
+        terminal.table(["cloud", "to S3", "from S3", "source"], rates)
         terminal.say("Dollars a GB.")
     return {"prices": rows, "transfer": transfer}

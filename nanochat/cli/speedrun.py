@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import fields
 
 from nanochat.cli.flags import EVAL_EXECUTION, PRETRAINING_ONLY, Parser, add_fields, add_switch
@@ -26,22 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-per-task", metavar="N", help="examples per chat task")
     add_fields(parser, Finetuning, only=["chat_sets"])
     add_fields(parser.add_argument_group("pretraining"), Experiment)
-    add_fields(
-        parser.add_argument_group("execution; budgets hold over both training stages"),
-        Execution,
-        only=set(_EXECUTION) - {"dry_run", "project_steps", "from_"},
-    )
+    execution = parser.add_argument_group("execution; budgets hold over both training stages")
+    add_fields(execution, Execution, only=set(_EXECUTION) - {"dry_run", "project_steps", "from_"})
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
-    tracker = Tracker("MLFLOW_RUN_ID" in os.environ, terminal)
-    try:
+    with closing(Tracker("MLFLOW_RUN_ID" in os.environ, terminal)):  # the stages have rows of their own
         stages = _settings_by_stage(arguments)
         from nanochat.study.speedrun import speedrun
 
         return speedrun(*stages, arguments.json, arguments.stop, terminal)
-    finally:
-        tracker.close()  # the stages have rows of their own, so the one that `mlflow run` made goes
 
 
 def _settings_by_stage(arguments: argparse.Namespace) -> tuple[Settings, Settings, Settings]:
@@ -56,9 +51,8 @@ def _settings_by_stage(arguments: argparse.Namespace) -> tuple[Settings, Setting
     own = {"num_iterations": "sft_iterations", "columns": "sft_columns", "skip_bad_rows": "sft_skip_bad_rows"}
     sft |= {key: given[name] for key, name in own.items() if given[name]}
     evaluation = {key: value for key, value in shared.items() if key in EVAL_EXECUTION} | preset["eval"] | sets
-    evaluation |= {"model": f"{name}-sft", "what": "chat"} | (
-        {"max_per_task": arguments.max_per_task} if arguments.max_per_task else {}
-    )
+    evaluation |= {"model": f"{name}-sft", "what": "chat"}
+    evaluation |= {"max_per_task": arguments.max_per_task} if arguments.max_per_task else {}
 
     # A later stage's mistakes, before the first spends anything.
     for stage, kind, settings in (("sft", Finetuning, sft), ("eval", Scoring, evaluation)):

@@ -7,18 +7,10 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict
 
-from nanochat.cli.flags import (
-    add_settings,
-    add_worker_arguments,
-    did_you_mean,
-    parse_settings,
-    read_settings,
-    worker_options,
-)
+from nanochat.cli import flags
 from nanochat.config import as_flags, comma_list
 from nanochat.errors import UserError
 from nanochat.results.sweeps import SETTINGS, name_in_sweep
-from nanochat.store.source import training_source_sha256
 from nanochat.store.storage import fingerprint
 from nanochat.tracking.terminal import Terminal
 from nanochat.tracking.tracker import Tracker
@@ -31,29 +23,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "an axis of the grid; repeatable. code=main,. compares a git reference with the working tree"
     parser.add_argument("--vary", action="append", default=[], metavar="SETTING=A,B", help=about)
     parser.add_argument("--seeds", metavar="A,B", help="(default: 0,1,2; a branch has its parent's)")
-    add_worker_arguments(parser)
-    add_settings(parser)
+    flags.add_worker_arguments(parser)
+    flags.add_settings(parser)
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
-    axes, options = _axes(arguments), worker_options(arguments)
+    axes, options = _axes(arguments), flags.worker_options(arguments)
     if len(grid := list(itertools.islice(itertools.product(*axes.values()), MAX_RUNS + 1))) > MAX_RUNS:
         raise UserError(f"The grid has more than {MAX_RUNS} runs. Make it smaller.")
-    from nanochat.study.grid import OWN_CODE, Version
+    from nanochat.study.grid import OWN_CODE, Cell, Version
     from nanochat.study.sweep import Options, sweep
 
     versions = {ref: Version.of(ref) for ref in axes.get("code", [OWN_CODE])}
-    experiment, execution = read_settings(arguments)
-    codes = [training_source_sha256(each.files) for each in versions.values()]
+    experiment, execution = flags.read_settings(arguments)
+    codes = [each.training_sha256 for each in versions.values()]
     derived = fingerprint(asdict(experiment), execution.dtype, execution.fp8, sorted(axes), codes)
     name = arguments.name or f"sweep-{derived[:6]}"
     cells = []
     for values in grid:
         chosen = dict(zip(axes, values, strict=True))
-        flags = options["flags"] + as_flags({key: value for key, value in chosen.items() if key != "code"})
-        point = Point(name_in_sweep(name, chosen), flags, *parse_settings(flags))
-        cells.append((point, chosen, versions[chosen.get("code", OWN_CODE)]))
-    if len({point.name for point, _, _ in cells}) < len(cells):
+        words = options["flags"] + as_flags({key: value for key, value in chosen.items() if key != "code"})
+        point = Point(name_in_sweep(name, chosen), words, *flags.parse_settings(words))
+        cells.append(Cell(point, chosen, versions[chosen.get("code", OWN_CODE)], asdict(point.experiment)))
+    if len({cell.point.name for cell in cells}) < len(cells):
         raise UserError("Two values of --vary give the same run name. Make their last 40 characters differ.")
     with closing(Tracker("MLFLOW_RUN_ID" in os.environ, terminal)):  # the runs have rows of their own
         return sweep(cells, Options(name, **options), arguments.stop, terminal)
@@ -72,10 +64,9 @@ def _axes(arguments: argparse.Namespace) -> dict[str, list[str]]:
         setting, _, values = axis.strip().lstrip("-").partition("=")
         setting = setting.replace("-", "_")
         if setting not in (*SETTINGS, "code"):
-            raise UserError(f"--vary must name a setting, and {setting} is none{did_you_mean(setting, SETTINGS)}.")
+            hint = flags.did_you_mean(setting, SETTINGS)
+            raise UserError(f"--vary must name a setting, and {setting} is none{hint}.")
         if setting in ("run_name", "store", "max_dollars", *axes) or not comma_list(values):
-            raise UserError(
-                f"--vary {axis} must name a setting, once, and its values, as in --vary matrix_lr=0.01,0.02."
-            )
+            raise UserError(f"--vary {axis} must name a setting, once, and its values, as in matrix_lr=0.01,0.02.")
         axes[setting] = comma_list(values)
     return axes

@@ -7,15 +7,7 @@ from contextlib import closing
 from dataclasses import asdict, fields
 from typing import Any
 
-from nanochat.cli.flags import (
-    add_settings,
-    add_worker_arguments,
-    did_you_mean,
-    parse_settings,
-    read_settings,
-    whole_number,
-    worker_options,
-)
+from nanochat.cli import flags
 from nanochat.config import Experiment, as_flags, comma_list
 from nanochat.errors import UserError
 from nanochat.store.provenance import training_sha256
@@ -33,28 +25,20 @@ _FIXED = ("seed", "data", "val_data", "text_column", "encoding", "packing", "eva
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "SETTING=LOW:HIGH, SETTING=LOW:HIGH:log or SETTING=A,B; repeatable"
     parser.add_argument("--search", action="append", required=True, metavar="SETTING=...", help=about)
-    parser.add_argument(
-        "--trials", type=whole_number, default=20, metavar="N", help="the first has the present settings (default: 20)"
-    )
-    parser.add_argument(
-        "--confirm-seeds",
-        type=whole_number,
-        default=3,
-        metavar="N",
-        help="for the winner and for the baseline (default: 3)",
-    )
-    add_worker_arguments(parser)
-    add_settings(parser)
+    about = "the first has the present settings (default: 20)"
+    parser.add_argument("--trials", type=flags.whole_number, default=20, metavar="N", help=about)
+    about = "for the winner and for the baseline (default: 3)"
+    parser.add_argument("--confirm-seeds", type=flags.whole_number, default=3, metavar="N", help=about)
+    flags.add_worker_arguments(parser)
+    flags.add_settings(parser)
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
     if "run_name" in arguments or "from_" in arguments or vars(arguments).get("dry_run"):
-        raise UserError(
-            "A search names its own runs, and trains each in full from a seed. Use --name, without --from or --dry-run."
-        )
+        raise UserError("A search names its runs and trains each in full. Use --name, without --from or --dry-run.")
     if not (2 <= arguments.trials <= MAX_TRIALS and 2 <= arguments.confirm_seeds <= MAX_SEEDS):
         raise UserError(f"--trials must be from 2 to {MAX_TRIALS}, and --confirm-seeds from 2 to {MAX_SEEDS}.")
-    options, (experiment, execution) = worker_options(arguments), read_settings(arguments)
+    options, (experiment, execution) = flags.worker_options(arguments), flags.read_settings(arguments)
     if execution.eval_every < 0:
         raise UserError("A search ranks its trials by val_bpb. Leave out --eval-every -1.")
     space = dict(_axis(axis, options["flags"]) for text in arguments.search for axis in text.split(";"))
@@ -64,37 +48,29 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
 
     start, seed = asdict(experiment), experiment.seed
     search = Search(space, start, arguments.trials, seed, [seed + 1001 + n for n in range(arguments.confirm_seeds)])
+    point = Point("", options["flags"], experiment, execution)
     with closing(Tracker("MLFLOW_RUN_ID" in os.environ, terminal)):  # the runs have rows of their own
-        return tune(
-            Point("", options["flags"], experiment, execution),
-            search,
-            Options(name, **options),
-            arguments.stop,
-            terminal,
-        )
+        return tune(point, search, Options(name, **options), arguments.stop, terminal)
 
 
-def _axis(text: str, flags: list[str]) -> tuple[str, Settings]:
+def _axis(text: str, given: list[str]) -> tuple[str, Settings]:
     name, _, values = text.strip().lstrip("-").partition("=")
     name, searchable = name.replace("-", "_"), [spec.name for spec in fields(Experiment) if spec.name not in _FIXED]
+    if name in _FIXED:
+        raise UserError(f"Trials with another {name} could not be ranked by val_bpb. Compare it with `sweep`.")
     if name not in searchable:
-        if name in _FIXED:
-            raise UserError(f"Trials with another {name} could not be ranked by val_bpb. Compare it with `sweep`.")
-        raise UserError(f"--search must name a setting, and {name} is none{did_you_mean(name, searchable)}.")
+        raise UserError(f"--search must name a setting, and {name} is none{flags.did_you_mean(name, searchable)}.")
 
     def read(value: str) -> Any:
-        return getattr(parse_settings(flags + as_flags({name: value}))[0], name)
+        return getattr(flags.parse_settings(given + as_flags({name: value}))[0], name)
 
     if ":" not in values and len(choices := list(dict.fromkeys(map(read, comma_list(values))))) > 1:
         return name, {"choices": choices}
     low, high, *scale = values.split(":") if ":" in values else ["", ""]
     if low and high and scale in ([], ["log"]):
         ends = read(low), read(high)
-        if (
-            all(type(end) in (int, float) for end in ends)
-            and (ends[0] > 0 if scale else ends[0] >= 0)
-            and ends[0] < ends[1]
-        ):
+        are_numbers = all(type(end) in (int, float) for end in ends)
+        if are_numbers and 0 <= ends[0] < ends[1] and (ends[0] > 0 or not scale):
             return name, {"low": ends[0], "high": ends[1], "log": bool(scale)}
     raise UserError(
         f"--search {text} must give a rising range or several choices, as in matrix_lr=0.005:0.08:log or depth=4,6. "

@@ -24,15 +24,8 @@ TO_GIVE_A_KEY = f"make a key that has only the store's policy (docs/spot.md), an
 LONGEST_TOKEN_S = 36 * 3600  # the most that AWS grants
 NEBIUS_TOKEN, NEBIUS_TOKEN_S = "~/.nebius/NEBIUS_IAM_TOKEN.txt", 12 * 3600
 HAVE_ROLES = ("aws", "gcp", "azure")
-CAN_BE_WITHHELD = (
-    *HAVE_ROLES,
-    "nebius",
-    "kubernetes",
-    "ssh",
-    "slurm",
-    "oci",
-    "vast",
-)  # SkyPilot has no switch for others
+# SkyPilot has no switch for the files of other clouds.
+CAN_BE_WITHHELD = (*HAVE_ROLES, "nebius", "kubernetes", "ssh", "slurm", "oci", "vast")
 
 
 @dataclass(frozen=True)
@@ -70,7 +63,7 @@ def store_key(session: Any, store: str, to_read: Iterable[str]) -> StoreKey:
     elif is_aws(sts) and not is_aws(s3):  # another provider's, which AWS does not know
         return StoreKey({KEY_ID: keys.access_key, SECRET: keys.secret_key})
     else:
-        key = _derived_key(sts, store_policy(store, to_read))
+        key = _derived_key(sts, json.dumps(store_policy(store, to_read)))
     as_the_vm = boto3.Session(region_name=session.region_name, **{k.lower(): v for k, v in key.secrets.items()})
     bucket, _, prefix = store.removeprefix("s3://").partition("/")
     try:
@@ -80,12 +73,10 @@ def store_key(session: Any, store: str, to_read: Iterable[str]) -> StoreKey:
     return key
 
 
-def _derived_key(sts: Any, policy: dict[str, Any]) -> StoreKey:
+def _derived_key(sts: Any, policy: str) -> StoreKey:
     try:
         with as_os_errors("sts:GetFederationToken"):
-            reply = sts.get_federation_token(
-                Name="nanochat", Policy=json.dumps(policy), DurationSeconds=LONGEST_TOKEN_S
-            )
+            reply = sts.get_federation_token(Name="nanochat", Policy=policy, DurationSeconds=LONGEST_TOKEN_S)
             made = reply["Credentials"]
     except Exception as error:  # what is not AWS may answer anything
         raise UserError(

@@ -51,8 +51,9 @@ def follow(run: Run, terminal: Terminal) -> None:
             raise RunFailed(f"{run.name} is {status}, and nothing will resume it. {job}")
         elif (launched or relaunched) and time.monotonic() > asked + ASK_SKYPILOT_EVERY_S:
             job, asked = _job_of(run, None if launched else history, _jobs_if_known()), time.monotonic()
-        if said != (said := (status, job)) and status != "running" and not (job and job.has_ended):
+        if said != (status, job) and status != "running" and not (job and job.has_ended):
             terminal.say(f"{run.name} is {status}. {job or 'Waiting for an attempt.'} Ctrl-C leaves.")
+        said = status, job
         time.sleep(locations.WATCH_EVERY_S)
 
 
@@ -64,7 +65,7 @@ def report_start(store: Store, name: str, wait: bool, stop: Stop, terminal: Term
             said, named = jobs, _named(name, _jobs_if_known())
             jobs = [job for job in named if not job.has_ended] or named[:1]
             for job in (job for job in jobs if job not in said):
-                terminal.say(f"{job}" + " Waiting for a machine; Ctrl-C leaves." * (wait and job.is_waiting))
+                terminal.say(f"{job} Waiting for a machine; Ctrl-C leaves." if wait and job.is_waiting else str(job))
             if not (wait and any(job.is_waiting for job in jobs)):
                 break
             time.sleep(ASK_SKYPILOT_EVERY_S)
@@ -101,8 +102,8 @@ def stop_runs(store: Store, patterns: list[str], terminal: Terminal) -> list[dic
         if status == "finished":
             terminal.say(f"{run.name} has finished, so there is nothing to stop.")
         else:
-            was_launched = run.name in holds or requests.launched_jobs(run)
-            waiting += [run.name] * bool(status != "running" and store.remote and was_launched)
+            if status != "running" and store.remote and (run.name in holds or requests.launched_jobs(run)):
+                waiting.append(run.name)
             _close(run, history)
             ends = "will save and end within seconds" if status in ("running", "sweep") else "will not go on"
             terminal.say(f"{run.name} {ends}. Run or launch it again to resume.")

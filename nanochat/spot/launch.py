@@ -8,7 +8,6 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from costs.budget import Budget
-from costs.ledger import total
 from costs.transfer import NOT_METERED
 from nanochat.billing.pricing import Rates
 from nanochat.billing.spending import Hold, known_cost, release, reserve
@@ -56,7 +55,7 @@ def launch(
         launches, preparation = plan_preparation(launches, preflight, prepare)
         follow.close_ended_jobs(store)
         with preflight.noting():
-            job = _job(name, launches, batch, preflight)
+            job = _job(name, launches, preflight)
             reserve(store, job.holds(), only_check=True)
     for note in preflight.notes:
         terminal.say(f"note: {note}")
@@ -68,7 +67,9 @@ def launch(
         "prepare": preparation and preparation.describe(),
         "store": store and store.uri,
         "started": [],
-    } | ({} if batch else {"runs": {name: before["status"] if (before := launches[0].before) else "not started"}})
+    }
+    if not batch:
+        result["runs"] = {name: before["status"] if (before := launches[0].before) else "not started"}
     for problem in preflight.problems:
         terminal.complain(f"problem: {problem}")
     if preflight.problems or not store:
@@ -86,15 +87,14 @@ def launch(
         preparation.run(stop, terminal)
     if batch:
         batch.write_plan(store, launches, job.max_dollars, job.workers)
-    _submit(job, launches, batch, preflight)
+    _submit(job, launches, preflight)
     terminal.say(f"Launched {name} as the job {skypilot.job_name(name)}.", "bold")
-    watch = (
-        f"`nanochat ui`, or this command with --name {name} --check"
-        if batch
-        else f"nanochat show {name} --follow --store {store.uri}"
-    )
-    terminal.say(f"Watch with: {watch}")
-    result |= {"started": [each.point.name for each in launches]} | ({} if batch else {"runs": {name: "launched"}})
+    if batch:
+        terminal.say(f"Watch with: `nanochat ui`, or this command with --name {name} --check")
+    else:
+        terminal.say(f"Watch with: nanochat show {name} --follow --store {store.uri}")
+        result["runs"] = {name: "launched"}
+    result["started"] = [each.point.name for each in launches]
     return result | {"jobs": follow.report_start(store, name, sys.stdin.isatty(), stop, terminal)}
 
 
@@ -127,13 +127,13 @@ class Job:
         return {self.name: Hold(self.runs, self.max_dollars, until, self.id)} if self.max_dollars else {}
 
 
-def _job(name: str, launches: list[Launch], batch: Batch | None, preflight: Preflight) -> Job:
+def _job(name: str, launches: list[Launch], preflight: Preflight) -> Job:
     """Every job that is billed has a limit. A single run's must be one that its quote says it can keep."""
-    task, first, execution = preflight.task, launches[0], launches[0].point.execution
+    task, batch, workers = preflight.task, preflight.batch, preflight.workers
+    first, execution = launches[0], launches[0].point.execution
     patterns, limit = (batch.patterns, batch.max_dollars) if batch else ([name], execution.max_dollars)
     before = [run for run in preflight.runs if any(fnmatchcase(run["name"], each) for each in patterns)]
     spent, quote, cloud = known_cost(before), _quote(launches), cloud_of(first.machines[0])
-    workers = batch.workers if batch else 1
     if (cost := quote["cost_usd"]) is not None:
         budget, hours_s = Budget(limit, execution.max_hours), sum(run["wall_s"] for run in before) + quote["wall_s"]
         if batch and limit is not None and limit < spent + cost:
@@ -154,7 +154,7 @@ def _job(name: str, launches: list[Launch], batch: Batch | None, preflight: Pref
     elif limit is None and cloud not in NOT_METERED:
         raise UserError("There is no quote from which to set a limit. Give --max-dollars.")
 
-    price = first.choices[0].per_hour if first.choices else (execution.price_per_hour or 0) * task.nodes
+    price = first.quotes[0]["price_per_hour"] if first.quotes else (execution.price_per_hour or 0) * task.nodes
     paid_s = 3600 * (limit - spent) / price if limit and price else math.inf
     limit_s = min(paid_s + 2 * _wait_s(task), max(task.seconds("JOB_LIMIT", "24h"), 1.25 * (quote["wall_s"] or 0)))
     credentials.check_lasts(cloud, preflight.key, SUBMIT_S + limit_s)
@@ -169,11 +169,9 @@ def _quote(launches: list[Launch]) -> dict[str, Any]:
     """Of what is left. Each run of a batch is quoted as if all were like it, so the mean is the whole."""
 
     def mean(which: int, key: str) -> float | None:
-        values = (
-            each.quotes[which][key] and _share_left(each) * each.quotes[which][key] if each.quotes else None
-            for each in launches
-        )
-        return (found := total(values)) and found / len(launches)
+        if not all(each.quotes and each.quotes[which][key] is not None for each in launches):
+            return None
+        return sum(_share_left(each) * float(each.quotes[which][key]) for each in launches) / len(launches)
 
     quote = {key: mean(0, key) for key in ("cost_usd", "transfer_usd", "controller_usd", "wall_s")}
     return quote | {"most_usd": mean(-1, "cost_usd"), "machines": launches[0].quotes}
@@ -190,27 +188,24 @@ def _share_left(launch: Launch) -> float:
 def _show_quote(launches: list[Launch], terminal: Terminal) -> dict[str, Any]:
     if (quote := _quote(launches))["cost_usd"] is not None:
         print_quotes(quote["machines"], terminal)
-        dearest = f", or {dollars(quote['most_usd'])} in the dearest region" * (quote["most_usd"] > quote["cost_usd"])
-        terminal.say(
-            f"Projected in all: {duration(quote['wall_s'])} and {dollars(quote['cost_usd'])}{dearest}.", "bold"
-        )
+        cost, most = dollars(quote["cost_usd"]), dollars(quote["most_usd"])
+        dearest = f", or {most} in the dearest region" if quote["most_usd"] > quote["cost_usd"] else ""
+        terminal.say(f"Projected in all: {duration(quote['wall_s'])} and {cost}{dearest}.", "bold")
         terminal.say(f"The price is from {quote['machines'][0]['price_source']}.")
     return quote
 
 
-def _submit(job: Job, launches: list[Launch], batch: Batch | None, preflight: Preflight) -> None:
+def _submit(job: Job, launches: list[Launch], preflight: Preflight) -> None:
     first, task, store, code = launches[0], preflight.task, preflight.store, code_version()
     assert store and first.work
     envs = preflight.envs | {"RUN_NAME": job.name, "STORE": store.uri, requests.JOB_VARIABLE: job.id}
     envs |= {"MARKET": "spot" if first.machines[0].get("use_spot") else "on-demand"}
     envs |= {"WAIT_LIMIT": f"{_wait_s(task):.0f}s", "JOB_LIMIT": f"{job.limit_s:.0f}s"}
     flags, overheads = credentials.sky_config(cloud_of(first.machines[0])), preflight.market().overheads(first.work)
-    if batch:
+    if preflight.batch:
         envs |= {"COMMAND": "work", "TIME_LIMIT": envs["JOB_LIMIT"]}
         envs["SETTINGS"] = f"--device={first.point.execution.device}"  # this and the next are for the set-up
-        envs["TEXTS"] = " ".join(
-            {f"{each.point.experiment.data} {each.point.experiment.val_data}" for each in launches}
-        )
+        envs["TEXTS"] = " ".join({f"{run.point.experiment.data} {run.point.experiment.val_data}" for run in launches})
         flags += ["--num-jobs", str(job.workers)]
         overheads = replace(overheads, controller_per_hour=overheads.controller_per_hour / job.workers)
     else:
@@ -218,11 +213,10 @@ def _submit(job: Job, launches: list[Launch], batch: Batch | None, preflight: Pr
     envs |= Rates([choice.offer for choice in first.choices], overheads, clock.now()).as_environment()
     if "git_commit" in code:
         envs[COMMIT_VARIABLE] = code["git_commit"] + "+" * code["git_dirty"]
+    secrets = preflight.secrets(launches)
     reserve(store, job.holds())
     try:
-        skypilot.submit(
-            skypilot.job_name(job.name), task.on(first.machines), envs, preflight.secrets(launches), flags + task.more
-        )
+        skypilot.submit(skypilot.job_name(job.name), task.on(first.machines), envs, secrets, flags + task.more)
     except RunFailed:
         release(store, job.name)
         raise

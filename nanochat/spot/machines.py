@@ -13,6 +13,7 @@ from costs.prices import Offer
 from nanochat.billing.estimate import at_given_price, measured_speeds, preemption_rate
 from nanochat.billing.pricing import offers
 from nanochat.config import Execution
+from nanochat.errors import UserError
 from nanochat.results.summary import Summary
 from nanochat.spot.task import Machine, cloud_of, gpus_of, region_of
 from nanochat.store.s3 import CLIENT, as_os_errors, is_aws
@@ -28,10 +29,6 @@ class Choice:
     offer: Offer
     quote: dict[str, Any]
 
-    @property
-    def per_hour(self) -> float:
-        return float(self.quote["price_per_hour"])
-
 
 @dataclass(frozen=True)
 class Market:
@@ -44,13 +41,15 @@ class Market:
         """Cheapest first. Empty if no machine has both a price and a speed."""
         listed = sorted(self._listed(work, execution), key=lambda choice: choice.quote["cost_usd"])
         if best := next((choice for choice in listed if self.has_quota(choice.machine)), None):
-            alike = [
-                each
-                for each in listed
-                if (each.offer.cloud, each.quote["market"]) == (best.offer.cloud, best.quote["market"])
-            ]
-            near = [each for each in alike if each.quote["cost_usd"] <= MOST_DEARER * best.quote["cost_usd"]]
+            where, most_usd = (best.offer.cloud, best.quote["market"]), MOST_DEARER * best.quote["cost_usd"]
+            alike = [each for each in listed if (each.offer.cloud, each.quote["market"]) == where]
+            near = [each for each in alike if each.quote["cost_usd"] <= most_usd]
             chosen = [(each.machine, each.offer) for each in near if self.has_quota(each.machine)]
+        elif listed:
+            raise UserError(
+                'Your quota on AWS is too low for this machine. In Service Quotas, raise "All P Spot Instance '
+                'Requests" to 16 vCPUs for each machine with one H100, or 192 with eight.'
+            )
         elif execution.price_per_hour is not None:
             first = self.machines[0]
             chosen = [(first, Offer(cloud_of(first), region_of(first), "", *gpus_of(first), None, None, "", ""))]
@@ -69,12 +68,9 @@ class Market:
             markets = {bool(machine.get("use_spot"))} | ({False} if execution.price_per_hour is None else set())
             for offer in (offer for offer in offers() if _is_for(offer, machine)):
                 place = machine["infra"] if region_of(machine) else f"{offer.cloud}/{offer.region}".rstrip("/")
-                pinned = (
-                    machine | {"infra": place} | ({"instance_type": offer.instance_type} if offer.instance_type else {})
-                )
-                yield from filter(
-                    None, (self._choice(pinned | {"use_spot": spot}, offer, work, execution) for spot in markets)
-                )
+                kind = {"instance_type": offer.instance_type} if offer.instance_type else {}
+                pinned = (machine | {"infra": place, **kind, "use_spot": spot} for spot in markets)
+                yield from filter(None, (self._choice(each, offer, work, execution) for each in pinned))
 
     def _choice(self, machine: Machine, offer: Offer, work: Workload, execution: Execution) -> Choice | None:
         market, overheads = "spot" if machine.get("use_spot") else "on-demand", self.overheads(work)

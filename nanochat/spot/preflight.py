@@ -67,6 +67,8 @@ class Batch:
 
 @dataclass
 class Launch:
+    """One run, with all that the checks have found out about it."""
+
     point: Point  # as the VM should get it
     machines: list[Machine] = field(default_factory=list)  # of one cloud, cheapest first
     choices: list[Choice] = field(default_factory=list)  # those with their prices, if they have any
@@ -81,10 +83,8 @@ class Launch:
 
 
 class Preflight:
-    def __init__(
-        self, task: Task, points: list[Point], may_upload: Callable[[str], bool], batch: Batch | None = None
-    ) -> None:
-        self.task, self._may_upload = task, cache(may_upload)
+    def __init__(self, task: Task, points: list[Point], may_upload: Callable[[str], bool], batch: Batch | None) -> None:
+        self.task, self.batch, self._may_upload = task, batch, cache(may_upload)
         self.problems: list[str] = []
         self.notes: list[str] = []
         self.store: Store | None = None
@@ -92,7 +92,7 @@ class Preflight:
         self.key = StoreKey({})  # without one, a VM in AWS has its role
         self.runs: list[Summary] = []
         self._machines, self._tried = task.machines, set[str]()
-        self._many: dict[str, Any] = {"runs": batch.runs, "workers": batch.workers} if batch else {}
+        self._run_count, self.workers = (batch.runs, batch.workers) if batch else (1, 1)
         self._quota: Callable[[str, bool], float | None] = lambda region, spot: None
 
         with self.noting():
@@ -154,6 +154,10 @@ class Preflight:
             if redact(str(error)) not in self.problems:
                 self.problems.append(redact(str(error)))
 
+    def note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
     def _keep(self, usable: Callable[[Machine], bool], why_not: str) -> None:
         """Losing some of the machines is worth a note, and losing all is a problem."""
         kept = list(filter(usable, self._machines))
@@ -173,13 +177,10 @@ class Preflight:
         if re.search(r"//(localhost|127\.)", endpoint := self.envs.get("AWS_ENDPOINT_URL_S3", "")):
             self.note(f"The store is at {endpoint}, which only a job on this machine can reach.")
         if credentials.KEY_ID not in self.task.secrets:
-            named = {
-                at for each in points for at in (each.experiment.data, each.experiment.val_data, each.execution.from_)
-            }
+            named = [(each.experiment.data, each.experiment.val_data, each.execution.from_) for each in points]
+            to_read = {at for places in named for at in places if at and at.startswith("s3://")}
             try:
-                self.key = credentials.store_key(
-                    session, self.store.uri, [at for at in named if at and at.startswith("s3://")]
-                )
+                self.key = credentials.store_key(session, self.store.uri, to_read)
             except UserError as error:
                 self._keep(lambda each: cloud_of(each) == "aws", f"A VM on {{}} could not reach the store. {error}")
 
@@ -188,21 +189,16 @@ class Preflight:
             return True
         if (quota := self._quota(region_of(machine), bool(machine.get("use_spot")))) is None:
             self.note("Your AWS quota cannot be read, so it has not been checked.")
-        return quota is None or quota >= self.task.nodes * self._many.get("workers", 1) * VCPUS.get(gpus_of(machine), 1)
+        return quota is None or quota >= self.task.nodes * self.workers * VCPUS.get(gpus_of(machine), 1)
 
     def market(self) -> Market:
         return Market(self._machines, self.task.nodes, self.runs, self._has_quota)
 
     def quoted(self, launch: Launch, work: Workload) -> Launch:
         """With the machines and their quotes for this work."""
-        market, work = self.market(), replace(work, **self._many)
-        choices = market.cheapest(work, launch.point.execution)
+        work = replace(work, runs=self._run_count, workers=self.workers)
+        choices = self.market().cheapest(work, launch.point.execution)
         machines = [choice.machine for choice in choices]
-        if not choices and replace(market, has_quota=lambda _: True).cheapest(work, launch.point.execution):
-            raise UserError(
-                'Your quota on AWS is too low for this machine. In Service Quotas, raise "All P Spot Instance '
-                'Requests" to 16 vCPUs for each machine with one H100, or 192 with eight.'
-            )
         if not choices:
             machines = [each for each in self._machines if cloud_of(each) == cloud_of(self._machines[0])]
             self.note("No price or speed is known for this machine, so there is no quote.")
@@ -215,17 +211,12 @@ class Preflight:
             launch.point = launch.point.changed(preemptions_per_hour=round(min(rate, 60), 3))
         quoted = self.quoted(launch, work)
         launch.machines, launch.choices = quoted.machines, quoted.choices
-        if self._many:  # whose workers take any of the runs, and have no limit for an attempt
+        if self.batch:  # whose workers take any of the runs, and have no limit for an attempt
             self._machines = launch.machines
             return
         # A job fails for good at its limit, so that does not rest on a projection.
         slow = self.quoted(launch, replace(work, projected_flops_per_s=None)).quotes
-        self._check_time_limit(max((row["wall_s"] - row["parts_s"]["lost"] for row in slow + quoted.quotes), default=0))
-
-    def note(self, note: str) -> None:
-        self.notes += [note] * (note not in self.notes)
-
-    def _check_time_limit(self, seconds: float) -> None:
+        seconds = max((row["wall_s"] - row["parts_s"]["lost"] for row in slow + quoted.quotes), default=0)
         if self.task.seconds("TIME_LIMIT", "9999d") < TIME_MARGIN * seconds:
             raise UserError(
                 f"The run may take {duration(seconds)}, and the task's TIME_LIMIT ends it sooner. "
@@ -243,30 +234,32 @@ class Preflight:
         experiment = point.changed(**{name: at for name, at in moved.items() if "://" in at}).experiment
         plan = make_plan(experiment)
         source = launch.source = find_source(experiment, plan.tokens, bucket_opener(point.execution))
-        launch.work = replace(workload(experiment, point.execution, source), **self._many)
+        launch.work = workload(experiment, point.execution, source)
         if not point.name:
             measured = asdict(point.execution) | {"machines": launch.machines} if point.execution.dry_run else None
-            launch.point = replace(
-                launch.point, name=derived_name(source.settle(experiment), source.identity, measured)
-            )
+            name = derived_name(source.settle(experiment), source.identity, measured)
+            launch.point = replace(launch.point, name=name)
         launch.before = next((run for run in self.runs if run["name"] == launch.point.name), None)
         if not launch.before and (idle := idle_settings(experiment)):
             raise UserError(" ".join(idle.values()))
         if point.execution.stored_code and not (launch.before or point.execution.from_):
             raise UserError("--stored-code needs a run that has begun. Name one with --run-name or --from.")
-        if self.store and (run := Run(self.store, launch.point.name)) and launch.before and "-code=" not in run.name:
-            history = run.history()
-            if not point.execution.mix_code and (attempt := other_code(run, history)):
-                if history.finished or not stored_source(run, attempt.info["code"]["sha256"]):
-                    check_same_code(run, history)
-                else:
-                    self.note(f"{run.name} goes on with the code that it stored, which is not yours.")
-                    plan = read_fields(Plan, asdict(plan) | history.record["plan"])
-            # A VM's copy of the text is the VM's to check.
-            check_same_experiment(history.record, source.settle(experiment), plan, launch.before["source"])
-            check_saved_work(run, history)
-            if (launch.choices or point.execution.max_dollars) and not history.finished:
-                require_prices(history)
+        if self.store and launch.before and "-code=" not in launch.point.name:
+            self._check_resume(launch, Run(self.store, launch.point.name), source.settle(experiment), plan)
+
+    def _check_resume(self, launch: Launch, run: Run, experiment: Experiment, plan: Plan) -> None:
+        history, execution = run.history(), launch.point.execution
+        if not execution.mix_code and (attempt := other_code(run, history)):
+            if history.finished or not stored_source(run, attempt.info["code"]["sha256"]):
+                check_same_code(run, history)
+            else:
+                self.note(f"{run.name} goes on with the code that it stored, which is not yours.")
+                plan = read_fields(Plan, asdict(plan) | history.record["plan"])
+        text = history.record["source"]  # a VM's copy of the text is the VM's to check
+        check_same_experiment(history.record, experiment, plan, text)
+        check_saved_work(run, history)
+        if (launch.choices or execution.max_dollars) and not history.finished:
+            require_prices(history)
 
     def _try_the_code(self, experiment: Experiment) -> None:
         """The checkout's code, in a process of its own, with the user's settings at a tiny size."""
@@ -278,10 +271,8 @@ class Preflight:
         self._tried.add(key)
         with tempfile.TemporaryDirectory() as store:
             command = [sys.executable, str(skypilot.checkout() / "entrypoints/run.py"), "train", f"--store={store}"]
-            own = {"NANOCHAT_HOME": str(home() / "trial"), notifications.VARIABLE: ""}
-            done = subprocess.run(
-                [*command, *as_flags(tiny), *TRIAL_EXECUTION], env=os.environ | own, capture_output=True, text=True
-            )
+            env = os.environ | {"NANOCHAT_HOME": str(home() / "trial"), notifications.VARIABLE: ""}
+            done = subprocess.run(command + as_flags(tiny) + TRIAL_EXECUTION, env=env, capture_output=True, text=True)
         if done.returncode:
             ending = "\n".join(done.stderr.strip().splitlines()[-6:])
             raise UserError(f"This code cannot train a tiny model on the CPU. Mend it first:\n{ending}")

@@ -113,21 +113,16 @@ def plan_preparation(
         )
         return as_is, None
     download = sum(_missing(each) for each in sources if not is_local(each.data))
-    return prepared, Preparation(
-        lacking, download, sum(each.size() for each in lacking if not each.stored.train), saves_usd
-    )
+    upload = sum(each.size() for each in lacking if not each.stored.train)
+    return prepared, Preparation(lacking, download, upload, saves_usd)
 
 
 def _rows_key(launch: Launch) -> object:
     assert launch.source and launch.work
-    experiment, tokenizer = launch.point.experiment, launch.tokenizer
+    experiment = launch.point.experiment
+    tokenizer = launch.tokenizer.sha256 if launch.tokenizer else experiment.vocab_size
     shape = experiment.max_seq_len, experiment.eval_tokens, launch.work.text.packed_tokens
-    return (
-        launch.source.identity,
-        launch.source.packing(experiment),
-        tokenizer.sha256 if tokenizer else experiment.vocab_size,
-        shape,
-    )
+    return launch.source.identity, launch.source.packing(experiment), tokenizer, shape
 
 
 def _left(work: Workload, stored: Prepared) -> Workload:

@@ -43,17 +43,14 @@ class Task:
 
     def on(self, machines: list[Machine]) -> dict[str, Any]:
         """The file for a job that takes the first of these machines that can be had."""
-        shipped = yaml.safe_load((checkout() / "sky/h100_spot.yaml").read_bytes())
+        shipped = yaml.safe_load((checkout() / "sky/h100_spot.yaml").read_bytes())  # its callback keeps the limits
+        callbacks = [each["event_callback"] for each in (shipped, self.content) if "event_callback" in each]
         return self.content | {
             "resources": {"ordered": machines} if machines[1:] else machines[0],
             "num_nodes": self.nodes,
             "envs": self.envs,
             "api_server_access": False,
-            "event_callback": "\n".join(
-                dict.fromkeys(
-                    f"({each['event_callback']}\n)" for each in (shipped, self.content) if "event_callback" in each
-                )
-            ),
+            "event_callback": "\n".join(f"({script}\n)" for script in dict.fromkeys(callbacks)),
         }
 
 
@@ -110,6 +107,7 @@ def _machines(resources: Machine, given: argparse.Namespace) -> list[Machine]:
             if value := getattr(given, part) or (None if given.infra else own):
                 place += ["*"] * (index + 1 - len(place))
                 place[index] = value
-        machine |= {"infra": "/".join(place) or None}
-        machines += [machine] * (machine not in machines)
+        machine["infra"] = "/".join(place) or None
+        if machine not in machines:
+            machines.append(machine)
     return machines

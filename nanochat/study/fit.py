@@ -87,26 +87,20 @@ class Ladder:
             lowest = min(lowest, target + excess(most))
             if excess(most) <= 0:
                 tokens = brentq(excess, fewest, most) if excess(fewest) > 0 else fewest
-                experiment = replace(
-                    self.experiment, depth=depth, num_iterations=math.ceil(tokens / plan.total_batch_size)
-                )
-                options += [
-                    (row, experiment) for row in estimate_run(experiment, self.execution, self._summaries)["estimates"]
-                ]
+                steps = math.ceil(tokens / plan.total_batch_size)
+                experiment = replace(self.experiment, depth=depth, num_iterations=steps)
+                rows = estimate_run(experiment, self.execution, self._summaries)["estimates"]
+                options += [(row, experiment) for row in rows]
         if not options:
             raise UserError(
                 f"A val_bpb of {target:g} is too far beyond these runs, which can predict down to {lowest:.3f}. "
                 f"Add runs with: {self._runs_to_add(self.runs, 4)}"
             )
-        row, experiment = min(
-            options, key=lambda each: (each[0]["cost_usd"] is None, each[0]["cost_usd"], each[0]["wall_s"])
-        )
+        row, experiment = min(options, key=lambda each: _cheap_then_quick(each[0]))
         words = ["train", *_flags(experiment, self.execution)]
         if row["cloud"] != "yours":
-            machine = f"--infra {row['cloud']} --gpus {row['gpu']}:{row['gpus']}" + " --no-use-spot" * (
-                row["market"] != "spot"
-            )
-            words = ["launch", *words[1:], f"--sky-args={machine}"]
+            market = "" if row["market"] == "spot" else " --no-use-spot"
+            words = ["launch", *words[1:], "--sky-args=--infra {cloud} --gpus {gpu}:{gpus}".format(**row) + market]
         return self.predict(experiment) | {
             "machine": "{cloud} {gpus} x {gpu} ({market})".format(**row),
             "wall_s": row["wall_s"],
@@ -127,15 +121,17 @@ class Ladder:
         depths = sorted({run["experiment"]["depth"] for run in runs})
         depths = depths[-2:] if depths[1:] else [depths[0], math.ceil(MOST_DEEPER * depths[0])]
         steps = longer * max(run["num_iterations"] for run in runs)
-        flags = [
-            each for each in _flags(experiment, execution) if not each.startswith(("--depth=", "--num-it", "--seed="))
-        ]
+        varied = ("--depth=", "--num-iterations=", "--seed=")
+        flags = [each for each in _flags(experiment, execution) if not each.startswith(varied)]
         axes = f"depth={depths[0]},{depths[1]}", f"num_iterations={max(steps // 2, 1)},{steps},{2 * steps}"
         seed = 1 + max(run["experiment"]["seed"] for run in runs)  # so that no run is paid for twice
         name = f"{self._pattern.partition('*')[0]}more{len(runs)}".lstrip("-")
-        return shlex.join(
-            ["nanochat", "sweep", "--name", name, "--vary", axes[0], "--vary", axes[1], f"--seeds={seed}", *flags]
-        )
+        grid = "--vary", axes[0], "--vary", axes[1], f"--seeds={seed}"
+        return shlex.join(["nanochat", "sweep", "--name", name, *grid, *flags])
+
+
+def _cheap_then_quick(row: dict[str, Any]) -> tuple[float, float]:
+    return math.inf if row["cost_usd"] is None else row["cost_usd"], row["wall_s"]
 
 
 def _comparable(runs: list[Summary], given: Settings) -> tuple[list[Summary], dict[str, str]]:

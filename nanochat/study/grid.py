@@ -12,18 +12,10 @@ from nanochat.errors import UserError
 from nanochat.plan import idle_settings, make_plan, model_config
 from nanochat.results.compare import why_unusable
 from nanochat.results.summary import Summary
+from nanochat.store import source
 from nanochat.store.locations import bucket_opener
 from nanochat.store.provenance import own_commit, training_sha256
 from nanochat.store.records import Settings
-from nanochat.store.source import (
-    Files,
-    committed_source,
-    git,
-    own_source,
-    source_sha256,
-    training_source_sha256,
-    unpacked,
-)
 from nanochat.train.settings import Point
 
 OWN_CODE = "."
@@ -37,16 +29,16 @@ print(json.dumps([[dataclasses.asdict(each) for each in parse_settings(flags)] f
 @dataclass(frozen=True)
 class Version:
     ref: str
-    files: Files
+    files: source.Files
     commit: str
 
     @classmethod
     def of(cls, ref: str) -> "Version":
         if ref == OWN_CODE:
             training_sha256()  # which refuses a source that could not be stored whole
-            return cls(ref, own_source(), own_commit())
-        commit = git("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").decode().strip()
-        if not (commit and (files := committed_source(commit))):
+            return cls(ref, source.own_source(), own_commit())
+        commit = source.git("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").decode().strip()
+        if not (commit and (files := source.committed_source(commit))):
             raise UserError(
                 f"code={ref} is no commit of this project. Give a branch, tag or commit, or . for the working tree."
             )
@@ -54,7 +46,11 @@ class Version:
 
     @property
     def sha256(self) -> str:
-        return source_sha256(self.files)
+        return source.source_sha256(self.files)
+
+    @property
+    def training_sha256(self) -> str:
+        return source.training_source_sha256(self.files)
 
 
 @dataclass(frozen=True)
@@ -67,44 +63,40 @@ class Cell:
     own_experiment: Settings  # as that version reads the flags, whose defaults may be other than ours
 
 
-def read_as(version: Version, points: list[Point]) -> list[Settings]:
-    """This also finds a flag that the version does not know, before anything is spent."""
-    if version.ref == OWN_CODE:
-        return [asdict(point.experiment) for point in points]
-    environment = os.environ | {"PYTHONPATH": str(unpacked(version.files))}
-    flags = json.dumps([point.flags for point in points])
-    done = subprocess.run(
-        [sys.executable, "-P", "-c", _SETTINGS_OF], input=flags, env=environment, capture_output=True, text=True
-    )
-    if done.returncode:
-        raise UserError(f"The code of {version.ref} cannot take these settings: {done.stderr.strip().splitlines()[-1]}")
-    return [experiment for experiment, _ in json.loads(done.stdout.splitlines()[-1])]
+def as_their_versions_read(cells: list[Cell]) -> list[Cell]:
+    """This also finds a flag that a version does not know, before anything is spent."""
+    by_name = {cell.point.name: cell for cell in cells}
+    for ref in dict.fromkeys(cell.version.ref for cell in cells if cell.version.ref != OWN_CODE):
+        own = [cell for cell in cells if cell.version.ref == ref]
+        command, flags = [sys.executable, "-P", "-c", _SETTINGS_OF], json.dumps([cell.point.flags for cell in own])
+        environment = os.environ | {"PYTHONPATH": str(source.unpacked(own[0].version.files))}
+        done = subprocess.run(command, input=flags, env=environment, capture_output=True, text=True)
+        if done.returncode:
+            raise UserError(f"The code of {ref} cannot take these settings: {done.stderr.strip().splitlines()[-1]}")
+        for cell, (experiment, _) in zip(own, json.loads(done.stdout.splitlines()[-1]), strict=True):
+            by_name[cell.point.name] = replace(cell, own_experiment=experiment)
+    return list(by_name.values())
 
 
-def distinct(cells: list[Cell], axes: list[str]) -> list[Cell]:
+def distinct(cells: list[Cell]) -> list[Cell]:
     """Without those that would train the same weights as an earlier one. An axis that changes nothing is refused."""
     idle = [idle_settings(cell.point.experiment) for cell in cells]
-    for name in (name for each in idle for name in each):
-        if all(
-            name in each or getattr(cell.point.experiment, name) == getattr(Experiment(), name)
-            for cell, each in zip(cells, idle, strict=True)
-        ):
-            raise UserError(next(each[name] for each in idle if name in each))
+    for name, why in (pair for each in idle for pair in each.items()):
+        in_effect = [cell.point.experiment for cell, each in zip(cells, idle, strict=True) if name not in each]
+        if all(getattr(each, name) == getattr(Experiment(), name) for each in in_effect):
+            raise UserError(why)
     cells = [_with_defaults(cell, list(names)) for cell, names in zip(cells, idle, strict=True)]
-    kept = list({_effect(cell): cell for cell in reversed(cells)}.values())[::-1]
-    for axis in axes:
-        written = {(repr(getattr(cell.point.experiment, axis, None)), cell.version.ref) for cell in cells}
-        if (
-            len(written) > len({cell.version.ref for cell in cells} if axis != "code" else "1")
-            and len({cell.chosen[axis] for cell in kept}) == 1
-        ):
-            same = (
-                "These versions of the code train alike"
-                if axis == "code"
-                else f"Every value of {axis} gives the same model here"
-            )
+    kept: dict[str, Cell] = {}
+    for cell in cells:
+        kept.setdefault(_effect(cell), cell)
+    for axis in cells[0].chosen:
+        is_code = axis == "code"
+        given = {cell.version.ref if is_code else repr(getattr(cell.point.experiment, axis, None)) for cell in cells}
+        if len(given) > 1 and len({cell.chosen[axis] for cell in kept.values()}) == 1:
+            same = f"Every value of {axis} gives the same model here"
+            same = "These versions of the code train alike" if is_code else same
             raise UserError(f"{same}, so there is nothing to compare. Leave out that axis.")
-    return sorted(kept, key=cells.index)
+    return list(kept.values())
 
 
 def _with_defaults(cell: Cell, names: list[str]) -> Cell:
@@ -116,23 +108,14 @@ def _effect(cell: Cell) -> str:
     config = model_config(cell.point.experiment)
     windows = [min(config.window(layer), config.context) for layer in range(config.depth)]
     execution = asdict(cell.point.execution) | {"from_": None}
-    return str(
-        [cell.own_experiment | {"window_pattern": windows}, execution, training_source_sha256(cell.version.files)]
-    )
+    return str([cell.own_experiment | {"window_pattern": windows}, execution, cell.version.training_sha256])
 
 
 def equal_run(cell: Cell, runs: list[Summary]) -> Summary | None:
     """A finished run of the same settings, text and code, under any name."""
-    experiment, execution, code = (
-        cell.point.experiment,
-        cell.point.execution,
-        training_source_sha256(cell.version.files),
-    )
-    same_way = [
-        *HOW_IT_COMPUTES,
-        "device",
-        *(name for name in cell.chosen if hasattr(Execution, name) and name != "from_"),
-    ]
+    execution, code = cell.point.execution, cell.version.training_sha256
+    varied = [name for name in cell.chosen if hasattr(Execution, name) and name != "from_"]
+    same_way = [*HOW_IT_COMPUTES, "device", *varied]
     if execution.core_metric_every != NEVER:
         same_way.append("core_metric_max_per_task")
     runs = [
@@ -144,11 +127,9 @@ def equal_run(cell: Cell, runs: list[Summary]) -> Summary | None:
     ]
     if not runs or execution.dry_run:
         return None
-    own: Experiment = read_fields(type(experiment), cell.own_experiment)
-    source = find_source(own, make_plan(own).tokens, bucket_opener(execution))
-    settled = {name: value for name, value in asdict(source.settle(own)).items() if name in cell.own_experiment}
+    own: Experiment = read_fields(type(cell.point.experiment), cell.own_experiment)
+    text = find_source(own, make_plan(own).tokens, bucket_opener(execution))
+    settled = {name: value for name, value in asdict(text.settle(own)).items() if name in cell.own_experiment}
     anywhere = {"data": None, "val_data": None}
-    wanted = cell.own_experiment | settled | anywhere
-    return next(
-        (run for run in runs if run["source"] == source.identity and run["experiment"] | anywhere == wanted), None
-    )
+    wanted = text.identity, cell.own_experiment | settled | anywhere
+    return next((run for run in runs if (run["source"], run["experiment"] | anywhere) == wanted), None)

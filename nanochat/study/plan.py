@@ -32,6 +32,10 @@ class Search:
     seed: int  # that all trials share
     fresh_seeds: list[int]
 
+    @property
+    def run_count(self) -> int:
+        return self.trials + 2 * len(self.fresh_seeds)
+
 
 @dataclass(frozen=True)
 class Plan:

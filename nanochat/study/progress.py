@@ -25,8 +25,8 @@ class Progress:
     runs: dict[str, Summary]
 
     @classmethod
-    def read(cls, store: Store, plan: Plan, claims: Claims) -> "Progress":
-        taken = claims.read()  # first, so that a run which was let go is seen with its whole cost
+    def read(cls, store: Store, plan: Plan, claims: Claims | None = None) -> "Progress":
+        taken = (claims or Claims(store, plan.name)).read()  # first, so that a run that was let go has its whole cost
         names = {item.name for item in plan.items} | {claim.item.name for claim in taken if plan.search}
         return cls(plan, taken, {run["name"]: run for run in all_summaries(store, names.__contains__)})
 
@@ -50,6 +50,13 @@ class Progress:
     def cost(self, name: str) -> float:
         return known_cost([self.runs[name]]) if name in self.runs else 0.0
 
+    def attempts(self, name: str) -> int:
+        return len(self.runs[name]["attempts"]) if name in self.runs else 0
+
+    def billed_until(self, name: str) -> float:
+        last = self.runs[name]["attempts"][-1]
+        return last["billing"]["since"] + last["wall_s"]
+
     def is_over(self, name: str) -> bool:
         """Whether this command has no more to do with it. The next command tries a sweep's failed runs again."""
         claim, limit = self.latest.get(name), self.plan.max_dollars_per_run or math.inf
@@ -61,17 +68,13 @@ class Progress:
 
     def is_taken(self, name: str, worker: int | None = None) -> bool:
         """By another than this worker. A run whose machine has gone is free for any."""
-        claim, attempts = self.latest.get(name), len(self.runs[name]["attempts"]) if name in self.runs else 0
-        is_open = claim is not None and not claim.outcome
-        if claim and is_open and (claim.plan, claim.worker) == (self.plan.id, worker):
-            return False
-        if claim and is_open and attempts <= claim.attempts:
-            return clock.now() < claim.time + START_S and not is_known_dead(claim.process)
-        if claim and is_open and self.status(name) in ("failed", "stopped"):  # its worker is about to say how it ended
-            last = self.runs[name]["attempts"][-1]
-            return clock.now() < last["billing"]["since"] + last["wall_s"] + LET_GO_S and not is_known_dead(
-                claim.process
-            )
+        if (claim := self.latest.get(name)) and not claim.outcome:
+            if (claim.plan, claim.worker) == (self.plan.id, worker):
+                return False
+            if self.attempts(name) <= claim.attempts:
+                return clock.now() < claim.time + START_S and not is_known_dead(claim.process)
+            if self.status(name) in ("failed", "stopped"):  # its worker is about to say how it ended
+                return clock.now() < self.billed_until(name) + LET_GO_S and not is_known_dead(claim.process)
         return self.status(name) == "running"
 
     def others(self, worker: int) -> list[Claim]:

@@ -6,7 +6,7 @@ from typing import Any
 from costs.ledger import total
 from nanochat.config import as_flags
 from nanochat.errors import EXIT_FAILED, EXIT_RESUMABLE, EXIT_STOPPED, Exit
-from nanochat.results.compare import Comparison, compare, why_unusable
+from nanochat.results.compare import compare, why_unusable
 from nanochat.results.figures import dollars, figure
 from nanochat.results.summary import Summary
 from nanochat.stop import Stop
@@ -23,15 +23,14 @@ from nanochat.tracking.terminal import Terminal
 
 def of_runs(progress: Progress, items: list[Item]) -> dict[str, Any]:
     """What every such command gives as JSON."""
+    costs = [run["cost_usd"] for run in progress.runs.values() if run["attempts"]]
     mine = [claim.item.name for claim in progress.claims if claim.plan == progress.plan.id]
     return {
         "name": progress.plan.name,
         "started": list(dict.fromkeys(mine)),
         "runs": {item.name: progress.status(item.name) for item in items},
         "results": [_result(progress, item) for item in items],
-        "cost_usd": total(run["cost_usd"] for run in progress.runs.values() if run["attempts"])
-        if progress.runs
-        else 0.0,
+        "cost_usd": total(costs) if progress.runs else 0.0,
     }
 
 
@@ -77,8 +76,7 @@ def _is_at_an_end(value: str, values: list[str]) -> bool:
     return len(numbers) > 1 and not numbers <= {0, 1} and float(value) in (min(numbers), max(numbers))
 
 
-def of_search(progress: Progress, flags: list[str], terminal: Terminal) -> dict[str, Any]:
-    """`flags` are those that the user gave."""
+def of_search(progress: Progress, terminal: Terminal) -> dict[str, Any]:
     plan = progress.plan.search
     assert plan
     trials, confirming, winner = search.trials_of(progress), search.confirming(progress), search.best_trial(progress)
@@ -93,15 +91,10 @@ def of_search(progress: Progress, flags: list[str], terminal: Terminal) -> dict[
     if winner is None:
         return result
     settings = {name: trials[winner].settings[name] for name in plan.space}
-    command = shlex.join(["nanochat", "train", *flags, *as_flags(settings)])
-    best = {
-        "trial": winner,
-        "settings": settings,
-        "trial_val_bpb": search.score(progress, trials[winner]),
-        "command": command,
-    }
-    best["val_bpb"], verdict = best["trial_val_bpb"], "not confirmed" if winner else "baseline"
-    comparison: Comparison | None = None
+    command = shlex.join(["nanochat", "train", *progress.plan.flags, *as_flags(settings)])
+    val_bpb = search.score(progress, trials[winner])
+    best = {"trial": winner, "settings": settings, "trial_val_bpb": val_bpb, "val_bpb": val_bpb, "command": command}
+    verdict, comparison = "not confirmed" if winner else "baseline", None
     if confirming and all(search.score(progress, item) for item in confirming):
         terminal.say("\nThe winner and the baseline, on fresh seeds:", "bold")
         print_comparison(comparison := compare([progress.runs[item.name] for item in confirming], None), terminal)
@@ -124,10 +117,8 @@ def ended(result: dict[str, Any], progress: Progress, store: Store, stop: Stop, 
     elif requests.was_stopped(Run(store, plan.name), plan.id):
         code, error = EXIT_STOPPED, f"Stopped by {requests.STOP_COMMAND}. Run the same command to continue."
     elif left or (plan.search and search.is_cut_short(progress)):
-        code, error = (
-            EXIT_STOPPED,
-            "Stopped at a limit, with work left. Raise it and run the command again to continue.",
-        )
+        code = EXIT_STOPPED
+        error = "Stopped at a limit, with work left. Raise it and run the command again to continue."
     elif failed or (plan.search and not result["best"]):
         first = (failed or result["results"])[0]
         code, error = EXIT_FAILED, f"{first['name']} has failed: {first['error']}"

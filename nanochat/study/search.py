@@ -23,10 +23,6 @@ KEPT_BACK = 1.15  # times what the confirming runs are expected to cost
 NEW_POINT_TRIES = 500
 
 
-def run_count(search: Search) -> int:
-    return search.trials + 2 * len(search.fresh_seeds)
-
-
 def trials_of(progress: Progress) -> list[Item]:
     """In order. The first has the present settings."""
     plan, tried = progress.plan, [claim.item for name, claim in progress.latest.items() if "-trial=" in name]
@@ -58,15 +54,13 @@ def is_cut_short(progress: Progress) -> bool:
     """Whether there are trials left to try."""
     search = progress.plan.search
     assert search
-    sizes = (
-        len(axis["choices"])
-        if "choices" in axis
-        else axis["high"] - axis["low"] + 1
-        if isinstance(axis["low"], int)
-        else math.inf
-        for axis in search.space.values()
-    )
-    return len(trials_of(progress)) < min(search.trials, math.prod(sizes))
+    return len(trials_of(progress)) < min(search.trials, math.prod(map(_size, search.space.values())))
+
+
+def _size(axis: Settings) -> float:
+    if "choices" in axis:
+        return len(axis["choices"])
+    return axis["high"] - axis["low"] + 1 if isinstance(axis["low"], int) else math.inf
 
 
 def is_done(progress: Progress) -> bool:
@@ -75,9 +69,11 @@ def is_done(progress: Progress) -> bool:
 
 
 def next_run(progress: Progress, worker: int) -> tuple[Item, float] | None:
-    plan, trials = progress.plan, trials_of(progress)
-    assert plan.search
-    seeds = len(plan.search.fresh_seeds)
+    """Of a sweep or a search, with the most that it may cost."""
+    plan = progress.plan
+    if not plan.search:
+        return progress.next_of(plan.items, worker)
+    trials, seeds = trials_of(progress), len(plan.search.fresh_seeds)
     if not any(claim.plan == plan.id and "-confirm=" in claim.item.name for claim in progress.claims):
 
         def kept_back(*candidates: Item) -> float:
@@ -115,13 +111,12 @@ def _new_trial(progress: Progress, search: Search, trials: list[Item]) -> Item |
 
 def _as_trained(plan: Plan, settings: Settings) -> tuple[Settings, float]:
     """With any setting that does nothing beside the others at its default; and the run's FLOPs."""
-    from nanochat.plan import idle_settings, make_plan
+    from nanochat.plan import idle_settings, make_plan  # and so torch, which a sweep's worker does without
 
     try:
         experiment = replace(read_fields(Experiment, plan.search.start if plan.search else {}), **settings)
-        return settings | {name: getattr(Experiment(), name) for name in idle_settings(experiment)}, make_plan(
-            experiment
-        ).flops
+        defaults = {name: getattr(Experiment(), name) for name in idle_settings(experiment)}
+        return settings | defaults, make_plan(experiment).flops
     except UserError:  # the trial will fail with this message
         return settings, plan.items[0].flops
 

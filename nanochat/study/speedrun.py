@@ -60,10 +60,8 @@ def speedrun(
     totals = _write_report(base, tuned)
     if execution.tracking:
         run_child(["sync", tuned.name, f"--store={store.uri}"], stop, to_stderr)
-    terminal.say(
-        f"\nDone in {duration(totals['wall_s'] or 0)}, for {dollars(totals['cost_usd'])}. Report: {totals['report']}",
-        "bold",
-    )
+    took, cost = duration(totals["wall_s"] or 0), dollars(totals["cost_usd"])
+    terminal.say(f"\nDone in {took}, for {cost}. Report: {totals['report']}", "bold")
     terminal.say(f"Talk to it: nanochat serve --model {tuned.name} --store {store.uri}")
     return {"base": name, "model": tuned.name, **totals}
 

@@ -1,5 +1,6 @@
 """`sweep` and `tune`, from their settings to their verdicts."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,14 +19,16 @@ from nanochat.store.records import Settings
 from nanochat.store.run import Run
 from nanochat.store.source import stored_source, training_source_sha256
 from nanochat.store.storage import Store
-from nanochat.study import results, search, workers
-from nanochat.study.grid import OWN_CODE, Cell, Version, distinct, equal_run, read_as
-from nanochat.study.plan import Claims, Item, Plan, Search
+from nanochat.study import results, search, start
+from nanochat.study.grid import OWN_CODE, Cell, Version, as_their_versions_read, distinct, equal_run
+from nanochat.study.plan import Item, Plan, Search
 from nanochat.study.progress import Progress
-from nanochat.study.workers import Work
+from nanochat.study.start import Work
 from nanochat.tracking.terminal import Terminal
 from nanochat.train.job import check_same_experiment
 from nanochat.train.settings import Point
+
+Describe = Callable[[Progress, Store], dict[str, Any]]  # prints what has been found, and gives it for --json
 
 
 @dataclass(frozen=True)
@@ -45,30 +48,20 @@ class Options:
         return Plan(self.name, requests.new_job(), self.flags, items, own.sha256, self.workers, *limits, search)
 
 
-def sweep(
-    grid: list[tuple[Point, Settings, Version]], options: Options, stop: Stop, terminal: Terminal
-) -> dict[str, Any]:
-    versions, cells = {version.ref: version for _, _, version in grid}, []
-    for version in versions.values():
-        own = [(point, chosen) for point, chosen, each in grid if each is version]
-        read = read_as(version, [point for point, _ in own])
-        cells += [Cell(point, chosen, version, settings) for (point, chosen), settings in zip(own, read, strict=True)]
-    order = [point.name for point, _, _ in grid]
-    cells = distinct(sorted(cells, key=lambda cell: order.index(cell.point.name)), list(grid[0][1]))
-
+def sweep(cells: list[Cell], options: Options, stop: Stop, terminal: Terminal) -> dict[str, Any]:
+    versions = {OWN_CODE: Version.of(OWN_CODE)} | {cell.version.ref: cell.version for cell in cells}
+    cells = distinct(as_their_versions_read(cells))
     store, known = _store_if_any(cells[0].point, options)
+    reused = {}
     for cell in cells:
         if store and cell.point.name in known:
             _check_same_run(options, cell.point, cell.version, store)
-    others = list(known.values())
-    reused = {
-        cell.point.name: run for cell in cells if cell.point.name not in known and (run := equal_run(cell, others))
-    }
+        elif run := equal_run(cell, list(known.values())):
+            reused[cell.point.name] = run
     # Seed by seed, so that a sweep which its budget cuts short has pairs.
     seeds = list(dict.fromkeys(cell.chosen.get("seed") for cell in cells))
-    own_cells = sorted(
-        (cell for cell in cells if cell.point.name not in reused), key=lambda cell: seeds.index(cell.chosen.get("seed"))
-    )
+    own_cells = [cell for cell in cells if cell.point.name not in reused]
+    own_cells.sort(key=lambda cell: seeds.index(cell.chosen.get("seed")))
     plan = options.plan([_item(cell.point, cell.chosen, cell.version, options) for cell in own_cells])
     finished = {name for name, run in known.items() if run["status"] == "finished"}
     todo = [cell.point for cell in own_cells if cell.point.name not in finished]
@@ -76,17 +69,14 @@ def sweep(
     for name, run in reused.items():
         terminal.say(f"{run['name']} stands in for {name}, which would be the same run.")
 
-    sources = [Version.of(OWN_CODE).files, *(version.files for version in versions.values())]
-    work = Work(
-        replace(plan, workers=max(min(plan.workers, len(todo)), 1)),
-        todo,
-        sources,
-        [run["name"] for run in reused.values()],
-    )
-    started, progress, store = _start(work, cells[0].point, options, stop, terminal)
-    result = results.of_sweep(progress, cells, reused, terminal) | started
-    terminal.say(f"Compare them with: nanochat compare '{plan.name}-*' --store {store.uri}")
-    return result if _is_left_to_others(started, options) else results.ended(result, progress, store, stop, terminal)
+    def describe(progress: Progress, store: Store) -> dict[str, Any]:
+        result = results.of_sweep(progress, cells, reused, terminal)
+        terminal.say(f"Compare them with: nanochat compare '{plan.name}-*' --store {store.uri}")
+        return result
+
+    plan = replace(plan, workers=max(min(plan.workers, len(todo)), 1))
+    work = Work(plan, todo, [each.files for each in versions.values()], [run["name"] for run in reused.values()])
+    return _carry_out(work, store, cells[0].point, options, describe, stop, terminal)
 
 
 def tune(point: Point, wanted: Search, options: Options, stop: Stop, terminal: Terminal) -> dict[str, Any]:
@@ -97,58 +87,40 @@ def tune(point: Point, wanted: Search, options: Options, stop: Stop, terminal: T
     if store and point.name in known:
         _check_same_run(options, point, own, store)
     if store and (before := planned_space(store, options.name)) and before.keys() != wanted.space.keys():
-        raise UserError(
-            f"The search {options.name} is over {', '.join(before)}. Give another --name for other settings."
-        )
+        raise UserError(f"The search {options.name} is over {', '.join(before)}. Give another --name for a new one.")
     plan = options.plan([_item(point, first, own, options)], wanted)
-    is_done = store and point.name in known and search.is_done(Progress.read(store, plan, Claims(store, plan.name)))
-    terminal.say(
-        f"Search {plan.name}: {wanted.trials} trials, and {2 * len(wanted.fresh_seeds)} runs to confirm the best.",
-        "bold",
-    )
-
-    started, progress, store = _start(
-        Work(plan, [] if is_done else [point], [own.files], []), point, options, stop, terminal
-    )
-    result = results.of_search(progress, options.flags, terminal) | started
-    return result if _is_left_to_others(started, options) else results.ended(result, progress, store, stop, terminal)
+    is_done = store and point.name in known and search.is_done(Progress.read(store, plan))
+    confirming = wanted.run_count - wanted.trials
+    terminal.say(f"Search {plan.name}: {wanted.trials} trials, and {confirming} runs to confirm the best.", "bold")
+    work = Work(plan, [] if is_done else [point], [own.files], [])
+    return _carry_out(work, store, point, options, lambda done, _: results.of_search(done, terminal), stop, terminal)
 
 
-def _start(
-    work: Work, first: Point, options: Options, stop: Stop, terminal: Terminal
-) -> tuple[dict[str, Any], Progress, Store]:
+def _carry_out(
+    work: Work, store: Store | None, first: Point, options: Options, describe: Describe, stop: Stop, terminal: Terminal
+) -> dict[str, Any]:
+    if work.points and store and work.plan.max_dollars:
+        progress = Progress.read(store, work.plan)
+        if progress.spent and not search.next_run(progress, 0):  # a worker would only find that the money has run out
+            work = replace(work, points=[])
     started, switches = {}, options.switches
-    if work.points and _is_out_of_money(work.plan, first, options):
-        work = replace(work, points=[])
     if work.points and options.task:
-        started = workers.on_spot(work, options.task, stop, terminal, **switches)
+        started = start.on_spot(work, options.task, stop, terminal, **switches)
     elif work.points:
-        started = workers.here(work, stop, terminal, yes=switches["yes"], only_check=switches["only_check"])
+        started = start.here(work, stop, terminal, yes=switches["yes"], only_check=switches["only_check"])
     store = open_store(first.execution.store, for_writing=not work.points)
     if not work.points:
         work.note(store)
-    return started, Progress.read(store, work.plan, Claims(store, work.plan.name)), store
-
-
-def _is_out_of_money(plan: Plan, first: Point, options: Options) -> bool:
-    """Then no worker is started, only to find that out."""
-    if not (plan.max_dollars and (store := _store_if_any(first, options)[0])):
-        return False
-    progress = Progress.read(store, plan, Claims(store, plan.name))
-    return bool(progress.spent) and not (
-        search.next_run(progress, 0) if plan.search else progress.next_of(plan.items, 0)
-    )
-
-
-def _is_left_to_others(started: dict[str, Any], options: Options) -> bool:
-    return bool(started and (options.task or options.switches["only_check"]))
+    progress = Progress.read(store, work.plan)
+    result = describe(progress, store) | started
+    if started and (options.task or switches["only_check"]):  # the work is left to others
+        return result
+    return results.ended(result, progress, store, stop, terminal)
 
 
 def _item(point: Point, chosen: Settings, version: Version, options: Options) -> Item:
-    code = "" if version.ref == OWN_CODE else version.sha256
-    return Item(
-        point.name, chosen, point.flags[len(options.flags) :], code, version.commit, make_plan(point.experiment).flops
-    )
+    flags, code = point.flags[len(options.flags) :], "" if version.ref == OWN_CODE else version.sha256
+    return Item(point.name, chosen, flags, code, version.commit, make_plan(point.experiment).flops)
 
 
 def _store_if_any(point: Point, options: Options) -> tuple[Store | None, dict[str, Summary]]:
@@ -170,7 +142,7 @@ def _check_same_run(options: Options, point: Point, version: Version, store: Sto
 
 def _check_same_code(name: str, point: Point, version: Version, store: Store) -> None:
     """The runs of a sweep stand in one table, so those that exist must be of the code that their place there says."""
-    run, wanted = Run(store, point.name), training_source_sha256(version.files)
+    run, wanted = Run(store, point.name), version.training_sha256
     saved = [attempt.info["code"] for attempt in run.history().attempts if attempt.last("checkpoint")]
     if point.execution.mix_code or not saved or saved[-1].get("training_sha256") == wanted:
         return
@@ -189,8 +161,7 @@ def _check_searchable(point: Point, wanted: Search) -> None:
     others: list[Settings] = [{}] + [{name: value} for name, values in ends.items() for value in values]
     for name, values in ends.items():
         experiments = [replace(point.experiment, **other | {name: value}) for other in others for value in values]
-        idle = [
-            idle_settings(each).get(name) for each in experiments if getattr(each, name) != getattr(type(each)(), name)
-        ]
+        usual = getattr(type(point.experiment)(), name)
+        idle = [idle_settings(each).get(name) for each in experiments if getattr(each, name) != usual]
         if idle and all(idle):
             raise UserError(str(idle[0]))

@@ -60,17 +60,18 @@ class Worker:
         return bool(self._stop.reason) or requests.was_stopped(Run(self._store, self._plan.name), self._plan.id)
 
     def _take(self, progress: Progress) -> Claim | None:
-        plan, index = self._plan, self._index
-        if not (chosen := search.next_run(progress, index) if plan.search else progress.next_of(plan.items, index)):
+        if not (chosen := search.next_run(progress, self._index)):
             return None
-        (item, share), run = chosen, progress.runs.get(chosen[0].name)
-        state = len(run["attempts"]) if run else 0, progress.saved_step(item.name)
-        return Claim(item, plan.id, index, this_process(), clock.now(), *state, None if share == math.inf else share)
+        item, limit = chosen[0], None if chosen[1] == math.inf else chosen[1]
+        so_far = progress.attempts(item.name), progress.saved_step(item.name)
+        return Claim(item, self._plan.id, self._index, this_process(), clock.now(), *so_far, limit)
 
     def _train(self, claim: Claim) -> int:
         item, plan, run = claim.item, self._plan, Run(self._store, claim.item.name)
         settings = {"run_name": item.name, "store": self._store.uri, "max_dollars": claim.max_dollars}
-        environment = {SINCE_VARIABLE: str(self._billed_until or "")} | self._identity(item)
+        environment = {SINCE_VARIABLE: str(self._billed_until or ""), COMMIT_VARIABLE: item.commit}
+        if requests.JOB_VARIABLE in os.environ:
+            environment[requests.JOB_VARIABLE] = f"{plan.id}-{self._index}"
         self._process.start(item.code or plan.code, [*plan.flags, *item.flags, *as_flags(settings)], environment)
         was_pruned = False
         while (ending := self._process.wait(WATCH_EVERY_S, self._stop)) is None:
@@ -84,8 +85,8 @@ class Worker:
                 continue
 
         (code, reason), progress = ending, self._progress()
-        if len(attempts := progress.runs[item.name]["attempts"] if item.name in progress.runs else []) > claim.attempts:
-            self._billed_until = attempts[-1]["billing"]["since"] + attempts[-1]["wall_s"]
+        if progress.attempts(item.name) > claim.attempts:
+            self._billed_until = progress.billed_until(item.name)
         outcome = self._outcome(claim, code, reason, progress)
         if was_pruned and code:
             outcome, reason = "pruned", "It trailed the finished trials by far"
@@ -95,31 +96,22 @@ class Worker:
         self._say(item, outcome, reason, replace(progress, claims=self._claims.read()))
         return code
 
-    def _identity(self, item: Item) -> dict[str, str]:
-        job = {requests.JOB_VARIABLE: f"{self._plan.id}-{self._index}"} if requests.JOB_VARIABLE in os.environ else {}
-        return job | {COMMIT_VARIABLE: item.commit}
-
     def _outcome(self, claim: Claim, code: int, reason: str, progress: Progress) -> str:
         name = claim.item.name
         if code == 0:
             return "finished"
         if code == EXIT_STOPPED:  # only a share of the budget can grow
-            has_begun = name in progress.runs and len(progress.runs[name]["attempts"]) > claim.attempts
-            return "paused" if "--max-dollars" in reason and has_begun else "stopped"
+            return "paused" if "--max-dollars" in reason and progress.attempts(name) > claim.attempts else "stopped"
         if progress.status(name) == "running" and code != EXIT_RESUMABLE and code > 0:  # another command has it
             return "paused"
-        tries = [
-            each for each in progress.claims if (each.item.name, each.plan) == (name, claim.plan) and not each.outcome
-        ]
-        is_stuck = sum(each.step == progress.saved_step(name) for each in tries) >= MOST_TRIES
+        tries = [each for each in progress.claims if (each.item.name, each.plan) == (name, claim.plan)]
+        is_stuck = sum(not each.outcome and each.step == progress.saved_step(name) for each in tries) >= MOST_TRIES
         return "paused" if (code == EXIT_RESUMABLE or code < 0) and not is_stuck else "failed"
 
     def _say(self, item: Item, outcome: str, reason: str, progress: Progress) -> None:
         plan, run = self._plan, progress.runs.get(item.name)
-        done, count = (
-            sum(map(progress.is_over, progress.runs)),
-            search.run_count(plan.search) if plan.search else len(plan.items),
-        )
+        done = sum(map(progress.is_over, progress.runs))
+        count = plan.search.run_count if plan.search else len(plan.items)
         result = f"val_bpb {figure(run['val_bpb'], '.4f')}" if run and outcome == "finished" else f"{outcome}. {reason}"
         limit = f" of {dollars(plan.max_dollars)}" if plan.max_dollars else ""
         spent = f" Spent {dollars(progress.spent)}{limit}." if progress.spent else ""

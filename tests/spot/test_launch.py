@@ -64,6 +64,7 @@ def test_aws_needs_quota_where_that_can_be_read(sky, monkeypatch):
     assert sky.launch("--check").json["problems"] == []
     sky.quota = 8
     assert "All P Spot Instance Requests" in problems(sky.launch("--check"))[0]
+    assert "All P Spot Instance Requests" in problems(sky.launch("--check", "--price-per-hour", 4))[0]
     sky.quota = None
     assert "cannot be read" in str(sky.launch("--check").json["notes"])
 

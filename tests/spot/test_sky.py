@@ -19,26 +19,31 @@ EXPECTED = {
     "a100_spot.yaml": ({"A100", "A100-80GB"}, 1, {"GCP", "Azure"}, "a100_dryrun"),
 }
 PARSE = """
-import json, sys, sky
-task = sky.Task.from_yaml(sys.argv[1])
-resources = [
-    dict(cloud=str(r.cloud), gpus=r.accelerators, spot=r.use_spot, recovery=r.job_recovery, down=r.autostop_config.down,
-         idle=r.autostop_config.idle_minutes, wait_for=r.autostop_config.wait_for.value)
-    for r in task.resources
-]
-print(json.dumps(dict(resources=resources, envs=task.envs, nodes=task.num_nodes)))
+import json, os, sky
+def describe(task):
+    resources = [
+        dict(cloud=str(r.cloud), gpus=r.accelerators, spot=r.use_spot, recovery=r.job_recovery,
+             down=r.autostop_config.down, idle=r.autostop_config.idle_minutes,
+             wait_for=r.autostop_config.wait_for.value)
+        for r in task.resources
+    ]
+    return dict(resources=resources, envs=task.envs, nodes=task.num_nodes)
+print(json.dumps({name: describe(sky.Task.from_yaml(f"sky/{name}")) for name in os.listdir("sky")}))
 """
+
+
+@pytest.fixture(scope="module")
+def parsed(tmp_path_factory):
+    environment = os.environ | dict.fromkeys(("HOME", "SKY_RUNTIME_DIR"), str(tmp_path_factory.mktemp("sky")))
+    done = subprocess.run([SKY_PYTHON, "-I", "-c", PARSE], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 @pytest.mark.skipif(not SKY_PYTHON.exists(), reason="needs SkyPilot's own environment, which `make test` builds")
 @pytest.mark.parametrize("path", sorted((ROOT / "sky").iterdir()), ids=lambda path: path.name)
-def test_tasks_are_spot_recover_and_tear_down(path, tmp_path):
-    environment = os.environ | {"HOME": str(tmp_path)}
-    parsed = subprocess.run(
-        [SKY_PYTHON, "-I", "-c", PARSE, path], cwd=ROOT, env=environment, capture_output=True, text=True
-    )
-    assert parsed.returncode == 0, parsed.stderr
-    task = json.loads(parsed.stdout.splitlines()[-1])
+def test_tasks_are_spot_recover_and_tear_down(path, parsed):
+    task = parsed[path.name]
     gpus, count, clouds, preset = EXPECTED[path.name]
     assert {each["cloud"] for each in task["resources"]} == clouds
     assert {pair for each in task["resources"] for pair in each["gpus"].items()} == {(gpu, count) for gpu in gpus}

@@ -13,10 +13,12 @@ import pytest
 from helpers import in_step, logged_steps, wait_for
 from nanochat.store.attempt import HEARTBEAT_S
 
-KILLS, STEPS = 50, 500
+KILLS, FASTER = 50, 5  # the store's bad spells and the pauses between tries are all this much shorter than in life
 SOON = (
-    "from nanochat.train.callbacks import watchdog; watchdog.LAST_WORDS_S = 2\n"
+    "from nanochat.train.callbacks import watchdog; watchdog.LAST_WORDS_S = 1\n"
     "from nanochat.store import attempt; attempt.BEATS_UNTIL_DEAD = 0\n"  # each predecessor has been killed
+    "from botocore.retries.standard import ExponentialBackoff as Pause\n"
+    f"Pause.delay_amount = lambda *given, real=Pause.delay_amount: real(*given) / {FASTER}\n"
 )
 MISHAPS = {
     "none": "",
@@ -32,10 +34,10 @@ def bad_weather(rng):
 
     def fault(method, path):
         if (draw := rng.random()) < 0.003 and "probes" not in path:
-            outage.update(ends=time.monotonic() + 1, kind=rng.choice([403, "hang up"]))
+            outage.update(ends=time.monotonic() + 1 / FASTER, kind=rng.choice([403, "hang up"]))
         if time.monotonic() < outage["ends"]:
             return outage["kind"]
-        odds = {500: 0.01, "lose reply": 0.015, 0.5: 0.02, "drip": 0.0215}
+        odds = {500: 0.01, "lose reply": 0.015, 0.5 / FASTER: 0.02, "drip": 0.0205}  # a drip costs a whole stall
         return next((fault for fault, below in odds.items() if draw < below), None)
 
     return fault
@@ -45,8 +47,11 @@ def bad_weather(rng):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SOAK_RUNS", "1"))))
 def test_soak(cli, s3, home, tracking, capsys, seed):
     rng, weather = random.Random(seed), bad_weather(random.Random(-1 - seed))
-    cli.settings |= {"num_iterations": STEPS, "eval_every": 50, "total_batch_size": 64, "price_per_hour": 3600}
-    cli.settings |= {"aspect_ratio": 160} if seed % 10 == 0 else {}  # wide enough to be uploaded in parts
+    # A wide model is uploaded in parts. Its steps are so slow that fewer of them outlast the kills.
+    steps, width = (250, {"aspect_ratio": 160}) if seed % 10 == 0 else (500, {})
+    cli.settings |= width | {"num_iterations": steps, "eval_every": 50, "total_batch_size": 64, "price_per_hour": 3600}
+    own_home = "import os; os.environ['NANOCHAT_HOME'] = os.path.abspath('unbroken-home')"
+    meanwhile = cli.spawn_train(prelude=own_home, run_name="unbroken", store="local-store")
     harness_s, kills, ended = {}, 0, 0
 
     def attempts():
@@ -71,7 +76,8 @@ def test_soak(cli, s3, home, tracking, capsys, seed):
             assert cli("sync", "--store", cli.settings["store"]).code == 0
     s3.heal()
     result = cli.train().json
-    unbroken = cli.train(run_name="unbroken", store="local-store").json
+    assert meanwhile.exits_with(0)
+    unbroken = cli("show", "unbroken", "--json", "--store", "local-store").json
     assert len({attempt["from_step"] for attempt in result["attempts"]}) > 5
     assert result["weights_sha256"] == unbroken["weights_sha256"] and not result["damage"]
     killed = result["attempts"][:-1]
@@ -82,6 +88,6 @@ def test_soak(cli, s3, home, tracking, capsys, seed):
     assert min(errors) > 0 and sum(errors) < HEARTBEAT_S * len(killed)
     assert cli("sync", "--store", cli.settings["store"]).code == 0
     (row,) = tracking.search_runs(["0"])
-    assert row.info.status == "FINISHED" and logged_steps(tracking, row, "loss") == list(range(1, STEPS + 1))
-    assert logged_steps(tracking, row, "val_bpb") == list(range(0, STEPS + 1, 50))
+    assert row.info.status == "FINISHED" and logged_steps(tracking, row, "loss") == list(range(1, steps + 1))
+    assert logged_steps(tracking, row, "val_bpb") == list(range(0, steps + 1, 50))
     assert len(s3.checkpoints()) == 2 and not s3.unfinished_uploads()

@@ -36,7 +36,6 @@ from nanochat.store.run import Run
 from nanochat.store.source import Files, keep_source
 from nanochat.store.storage import Store
 from nanochat.study.plan import Plan
-from nanochat.study.search import run_count
 from nanochat.study.warm_process import WarmProcess
 from nanochat.study.worker import Worker
 from nanochat.tracking.terminal import Terminal
@@ -52,15 +51,13 @@ class Work:
 
     @property
     def run_count(self) -> int:
-        return run_count(self.plan.search) if self.plan.search else len(self.points)
+        return self.plan.search.run_count if self.plan.search else len(self.points)
 
     @property
     def names(self) -> list[str]:
-        return (
-            [f"{self.plan.name}-{axis}=*" for axis in ("trial", "confirm")]
-            if self.plan.search
-            else [item.name for item in self.plan.items]
-        )
+        if self.plan.search:
+            return [f"{self.plan.name}-{axis}=*" for axis in ("trial", "confirm")]
+        return [item.name for item in self.plan.items]
 
     def write(self, store: Store, plan: Plan) -> None:
         for files in self.sources:
@@ -78,9 +75,8 @@ def on_spot(work: Work, task: Task, stop: Stop, terminal: Terminal, **switches: 
 
     def write_plan(store: Store, launches: list[Launch], max_dollars: float | None, workers: int) -> None:
         """With what the launch has changed, such as the address of text that it uploaded."""
-        changes = {
-            point.name: each.point.flags[len(point.flags) :] for point, each in zip(work.points, launches, strict=True)
-        }
+        pairs = zip(work.points, launches, strict=True)
+        changes = {point.name: each.point.flags[len(point.flags) :] for point, each in pairs}
         items = [replace(item, flags=item.flags + changes.get(item.name, [])) for item in plan.items]
         work.write(store, replace(plan, items=items, max_dollars=max_dollars, workers=workers))
 
@@ -91,12 +87,11 @@ def on_spot(work: Work, task: Task, stop: Stop, terminal: Terminal, **switches: 
 def here(work: Work, stop: Stop, terminal: Terminal, *, yes: bool, only_check: bool) -> dict[str, Any]:
     plan, execution = work.plan, work.points[0].execution
     store = open_store(execution.store, for_writing=True)
-    known = {run["name"]: run for run in all_summaries(store)}
     gpus, price = _gpus(execution, plan.workers), _price(execution, store)
     if (plan.max_dollars or plan.max_dollars_per_run) and price is None:
         raise UserError("--max-dollars needs a price, and this machine's is unknown. Give --price-per-hour.")
     _check(work)
-    quote = _quote(work, known, terminal)
+    quote = _quote(work, all_summaries(store), terminal)
     if only_check:
         return {"quote": quote}
     terminal.confirm(f"Start {work.run_count} runs on {plan.workers} worker(s)?", yes)
@@ -105,10 +100,8 @@ def here(work: Work, stop: Stop, terminal: Terminal, *, yes: bool, only_check: b
         work.write(store, plan := replace(plan, max_dollars=max_dollars))
         requests.note_launch(Run(store, plan.name), plan.id)
         stop_with_launcher(stop)
-        workers = [
-            _worker(plan, index, gpus, replace(execution, price_per_hour=price), stop, terminal)
-            for index in range(plan.workers)
-        ]
+        priced = replace(execution, price_per_hour=price)
+        workers = [_worker(plan, index, gpus, priced, stop, terminal) for index in range(plan.workers)]
         with stop.on_signals(), ThreadPoolExecutor(plan.workers) as pool, suppress(Interrupted):
             for done in [pool.submit(worker.work, on_own_vm=False) for worker in workers]:
                 done.result()
@@ -119,9 +112,8 @@ def _worker(plan: Plan, index: int, gpus: list[str], execution: Execution, stop:
     """Several share this machine's cores and its price, and have a GPU and a log each."""
     store, flags, environment, log = open_store(execution.store, for_writing=True), [], {}, None
     if plan.workers > 1:
-        environment = {
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(usable_cores() // plan.workers, 1)))
-        }
+        threads = os.environ.get("OMP_NUM_THREADS", str(max(usable_cores() // plan.workers, 1)))
+        environment = {"OMP_NUM_THREADS": threads}
         environment |= {"CUDA_VISIBLE_DEVICES": gpus[index]} if gpus else {}
         if execution.price_per_hour:
             flags = as_flags({"price_per_hour": execution.price_per_hour / plan.workers})
@@ -179,16 +171,15 @@ def _check(work: Work) -> None:
             check_disk(point.experiment, plan, source)
 
 
-def _quote(work: Work, known: dict[str, Summary], terminal: Terminal) -> dict[str, float | None]:
+def _quote(work: Work, runs: list[Summary], terminal: Terminal) -> dict[str, float | None]:
     seconds, costs, times = [], [], work.run_count / len(work.points) / work.plan.workers
+    begun = {} if work.plan.search else {run["name"]: run for run in runs}  # a search's first run stands for all
     for point in work.points:
-        estimates = estimate_run(point.experiment, point.execution, list(known.values()))["estimates"]
+        estimates = estimate_run(point.experiment, point.execution, runs)["estimates"]
         machine = hardware_name(choose_runtime(point.execution, 0).device)
         row = next((row for row in estimates if (row["cloud"], row["gpu"]) == ("yours", machine)), None)
-        saved = known.get(point.name)
-        left = times * (
-            1 - (saved["checkpoint_step"] or 0) / saved["num_iterations"] if saved and not work.plan.search else 1
-        )
+        run = begun.get(point.name)
+        left = times * (1 - (run["checkpoint_step"] or 0) / run["num_iterations"] if run else 1)
         seconds.append(row and row["wall_s"] * left)
         costs.append(row["cost_usd"] * left if row and row["cost_usd"] is not None else None)
     if (wall_s := total(seconds)) is None:
