@@ -45,19 +45,20 @@ class Market:
             alike = [each for each in listed if (each.offer.cloud, each.quote["market"]) == where]
             near = [each for each in alike if each.quote["cost_usd"] <= most_usd]
             chosen = [(each.machine, each.offer) for each in near if self.has_quota(each.machine)]
-        elif listed:
-            raise UserError(
-                'Your quota on AWS is too low for this machine. In Service Quotas, raise "All P Spot Instance '
-                'Requests" to 16 vCPUs for each machine with one H100, or 192 with eight.'
-            )
         elif execution.price_per_hour is not None:
             first = self.machines[0]
             chosen = [(first, Offer(cloud_of(first), region_of(first), "", *gpus_of(first), None, None, "", ""))]
         else:
-            return []
+            chosen = []
         # A given price would make every cloud look as cheap as the one that is meant, so it comes in only now.
         priced = (self._choice(machine, at_given_price(offer, execution), work, execution) for machine, offer in chosen)
-        return list(filter(None, priced))
+        choices = list(filter(None, priced))
+        if (listed or choices) and not any(self.has_quota(each.machine) for each in choices):
+            raise UserError(
+                'Your quota on AWS is too low for this machine. In Service Quotas, raise "All P Spot Instance '
+                'Requests" to 16 vCPUs for each machine with one H100, or 192 with eight.'
+            )
+        return choices
 
     def overheads(self, work: Workload) -> Overheads:
         size = re.match(r"\d+", str(self.machines[0].get("disk_size", "")))
