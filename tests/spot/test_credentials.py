@@ -12,6 +12,8 @@ import pytest
 
 from corpora import write
 from helpers import ROOT, flags, problems, sigterm_after
+from nanochat.errors import UserError
+from nanochat.spot.credentials import StoreKey, check_lasts
 
 SKY_BIN = ROOT / ".venv/sky/bin"
 FILES = {
@@ -125,12 +127,18 @@ def test_without_a_derived_key_a_job_needs_the_users_own_and_that_must_work(sky,
 
 def test_a_nebius_token_that_would_expire_and_a_profile_that_would_leak_are_refused(sky, tmp_path):
     token = write(tmp_path / ".nebius/NEBIUS_IAM_TOKEN.txt", b"token")
-    assert sky.launch("--check").json["problems"] == []
+    check_lasts("nebius", StoreKey({}), 2 * 3600)
     os.utime(token, (0, time.time() - 11 * 3600))
     assert "nebius iam get-access-token" in problems(sky.launch("--check"))[0]
     Path(token).unlink()
     write(tmp_path / ".aws/credentials", b"[nebius]\n")
-    assert "[nebius] profile" in problems(sky.launch("--check"))[0]
+    with pytest.raises(UserError, match=r"\[nebius\] profile"):
+        check_lasts("nebius", StoreKey({}), 2 * 3600)
+
+
+def test_a_derived_key_must_outlast_the_job():
+    with pytest.raises(UserError, match="would expire sooner"):
+        check_lasts("aws", StoreKey({}, expires=time.time() + 3600), 2 * 3600)
 
 
 def test_the_users_own_secrets_stay_off_the_command_line_and_their_own_role_stands(sky, tmp_path, monkeypatch):

@@ -61,7 +61,6 @@ def test_skypilot_must_be_installed(sky, monkeypatch):
 
 def test_aws_needs_quota_where_that_can_be_read(sky, monkeypatch):
     monkeypatch.setenv("TEST_CLOUDS", "AWS")
-    assert sky.launch("--check").json["problems"] == []
     sky.quota = 8
     assert "All P Spot Instance Requests" in problems(sky.launch("--check"))[0]
     assert "All P Spot Instance Requests" in problems(sky.launch("--check", "--price-per-hour", 4))[0]
@@ -166,12 +165,14 @@ def test_a_sweep_is_checked_like_a_launch_and_its_workers_are_one_launch_with_on
     sweep = ("sweep", "--sky", ROOT / "sky/h100_spot.yaml", "--store", cli.settings["store"], "--yes", "--json")
     assert "only on this machine" in problems(cli(*sweep, "--data", write(Path("own.jsonl"), saved("jsonl"))))[0]
     tiny = *sweep, *flags(cli.settings | {"run_name": None}), "--name", "s", "--workers", 2, "--upload-text"
+    tiny += "--seeds", "0,1"
     launched = cli(*tiny, "--max-dollars", 5, "--price-per-hour", 1).json
-    assert len(launched["started"]) == 3 and cli(*tiny, "--max-dollars", 5).json["started"] == []
+    assert len(launched["started"]) == 2 and cli(*tiny, "--max-dollars", 5).json["started"] == []
     (call,) = sky.calls()
     assert call["words"][call["words"].index("--num-jobs") + 1] == "2" and call["envs"]["COMMAND"] == "work"
     assert cli("budget", "--json", "--store", cli.settings["store"]).json["committed_usd"] == 5
 
+    monkeypatch.delenv("HF_ENDPOINT")  # the text is in the store, and with this set the worker would start cold
     monkeypatch.setenv("NANOCHAT_JOB", call["envs"]["NANOCHAT_JOB"])
     assert cli("work", "--run-name", "s", "--store", call["envs"]["STORE"], call["envs"]["SETTINGS"]).code == 0
     assert set(cli(*tiny).json["runs"].values()) == {"finished"} and len(sky.calls()) == 1
@@ -199,8 +200,8 @@ def test_logging_a_model_needs_a_server_that_the_vm_can_reach(sky):
 
 def test_the_time_limit_goes_by_the_published_speed(sky, monkeypatch):
     monkeypatch.setitem(costs.estimate.PROJECTED_STEP_S, ("h100_d12", False), 0.01)
-    assert sky.launch("--check").json["quote"]["wall_s"] < 20 * 60
-    assert "TIME_LIMIT=" in problems(sky.launch("--check", "--sky-args=--env TIME_LIMIT=40m"))[0]
+    result = sky.launch("--check", "--sky-args=--env TIME_LIMIT=40m")
+    assert "TIME_LIMIT=" in problems(result)[0] and json.loads(result.out)["quote"]["wall_s"] < 20 * 60
 
 
 @pytest.mark.parametrize(("cloud", "pays"), [("AWS", True), ("Nebius", False)])

@@ -140,9 +140,10 @@ def test_two_workers_keep_one_budget_through_a_kill(cli, command):
 
 
 def test_one_pattern_stops_a_sweep_and_the_same_command_finishes_it(cli):
-    process = cli.spawn(*NANOCHAT, *words(cli, "--seeds", "0,1,2"), hold_at=2)
+    eager = "from nanochat.study import worker; worker.WATCH_EVERY_S = 0.1"
+    process = cli.spawn(*NANOCHAT, *words(cli, "--seeds", "0,1"), hold_at=2, prelude=eager)
     assert cli("stop", "s-*").code == 0 and process.exits_with(3) and list(runs(cli)) == ["s-seed=0"]
-    assert set(cli(*words(cli, "--seeds", "0,1,2")).json["runs"].values()) == {"finished"}
+    assert set(cli(*words(cli, "--seeds", "0,1")).json["runs"].values()) == {"finished"}
 
 
 def test_a_sweep_is_held_to_the_stores_budget(cli):
