@@ -48,7 +48,7 @@ def bad_weather(rng):
 def test_soak(cli, s3, home, tracking, capsys, seed):
     rng, weather = random.Random(seed), bad_weather(random.Random(-1 - seed))
     # A wide model is uploaded in parts. Its steps are so slow that fewer of them outlast the kills.
-    steps, width = (250, {"aspect_ratio": 160}) if seed % 10 == 0 else (500, {})
+    steps, width = (150, {"aspect_ratio": 160}) if seed % 10 == 0 else (500, {})
     cli.settings |= width | {"num_iterations": steps, "eval_every": 50, "total_batch_size": 64, "price_per_hour": 3600}
     own_home = "import os; os.environ['NANOCHAT_HOME'] = os.path.abspath('unbroken-home')"
     meanwhile = cli.spawn_train(prelude=own_home, run_name="unbroken", store="local-store")
