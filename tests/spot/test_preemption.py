@@ -126,7 +126,7 @@ def test_a_notice_during_packing_or_evaluation(cli, s3, vm, monkeypatch, module,
         calls.append(name)
         if saved is None or len(calls) == 2:
             vm.preempted = True
-            wait_for(lambda: not any("watch" in thread.name for thread in threading.enumerate()))
+            wait_for(lambda: not any("(_poll)" in thread.name for thread in threading.enumerate()))
         return real(*arguments)
 
     with monkeypatch.context() as patch:
