@@ -6,8 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from nanochat.cloud.identity import skypilot_cluster
-from nanochat.cloud.metadata import metadata_for
+from nanochat.cloud import metadata_for, skypilot_cluster
 from nanochat.config import home
 from nanochat.store import clock
 from nanochat.store.storage import LocalStore

@@ -13,7 +13,7 @@ from costs.prices import BadPrices, Offer, is_card, merged, read_catalog, read_o
 from costs.saving import NOTICE_S, PREEMPTIONS_PER_HOUR, Saving
 from costs.transfer import FREE, NOT_METERED, Route, route
 from nanochat.billing.machine import SINCE_VARIABLE, billed_since, identify, spot_price
-from nanochat.cloud.identity import is_ec2, known_cloud, skypilot_cluster
+from nanochat.cloud import is_ec2, known_cloud, skypilot_cluster
 from nanochat.config import Execution, home, user_path
 from nanochat.data.readers.text_file import read_text
 from nanochat.errors import UserError

@@ -17,7 +17,7 @@ from helpers import (
     sigterm_after,
     wait_for,
 )
-from nanochat.cloud import metadata as services
+from nanochat.cloud import metadata_for
 from nanochat.config import Execution
 from nanochat.data import packing
 from nanochat.results import summary
@@ -76,7 +76,7 @@ def test_each_notice_and_signal_in_turn_ends_at_an_unbroken_runs_weights(cli, s3
 
 @pytest.mark.parametrize("cloud", ["aws", "gcp", "azure"])
 def test_other_events_and_errors_are_not_notices(vm, cloud):
-    metadata = services._SERVICES[cloud](vm.url)
+    metadata = metadata_for(cloud)
     assert metadata.poll() is None
     vm.broken = True
     with pytest.raises(OSError):

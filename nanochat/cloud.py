@@ -1,12 +1,16 @@
-"""The clouds' metadata services, which say what this VM is, and whether it is about to be taken."""
+"""Which cloud this machine is on, and what its metadata service says: what the VM is, and whether it is to be taken."""
 
+import json
 import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Literal
+from http import HTTPStatus
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
-import requests
+if TYPE_CHECKING:
+    from requests import Response
 
 METADATA_URL = "http://169.254.169.254"  # the same link-local address on all three clouds
 
@@ -14,17 +18,36 @@ Notice = Literal["preemption", "risk"] | None
 log = logging.getLogger(__name__)
 
 
+def skypilot_cluster() -> dict[str, Any]:
+    try:
+        return dict(json.loads(os.environ.get("SKYPILOT_CLUSTER_INFO", "{}")))
+    except (ValueError, TypeError):
+        return {}
+
+
+def known_cloud(setting: str = "auto") -> str | None:
+    """The cloud that `--cloud` or SkyPilot names, if its notices can be watched. Nothing is contacted."""
+    name = str(skypilot_cluster().get("cloud")).lower() if setting == "auto" else setting
+    return name if name in _SERVICES else None
+
+
+def is_ec2() -> bool:
+    vendor = Path("/sys/class/dmi/id/sys_vendor")
+    return known_cloud() == "aws" or (os.access(vendor, os.R_OK) and vendor.read_text().strip() == "Amazon EC2")
+
+
 class Metadata(ABC):
     timeout_s = 2.0
 
     def __init__(self, url: str) -> None:
+        import requests  # which most commands do without
+
         self.url, self.session = url, requests.Session()
         self.session.trust_env = False  # never through a proxy
 
-    def request(self, path: str, headers: dict[str, str], method: str = "GET") -> requests.Response:
-        return self.session.request(
-            method, self.url + path, headers=headers, timeout=self.timeout_s, allow_redirects=False
-        )
+    def request(self, path: str, headers: dict[str, str], method: str = "GET") -> "Response":
+        url = self.url + path
+        return self.session.request(method, url, headers=headers, timeout=self.timeout_s, allow_redirects=False)
 
     @abstractmethod
     def poll(self) -> Notice:
@@ -50,15 +73,14 @@ class Aws(Metadata):
 
     def _has(self, item: str) -> bool:
         response = self._get(item)
-        return response.status_code != requests.codes.not_found and isinstance(_ok(response).json(), dict)
+        return response.status_code != HTTPStatus.NOT_FOUND and isinstance(_ok(response).json(), dict)
 
-    def _get(self, item: str) -> requests.Response:
+    def _get(self, item: str) -> "Response":
         path = f"/latest/meta-data/{item}"
         response = self.request(path, {"X-aws-ec2-metadata-token": self._token}) if self._token else None
-        if response is None or response.status_code == requests.codes.unauthorized:
-            renewed = self.request("/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "21600"}, "PUT")
-            renewed.raise_for_status()
-            self._token = renewed.text
+        if response is None or response.status_code == HTTPStatus.UNAUTHORIZED:
+            lasts = {"X-aws-ec2-metadata-token-ttl-seconds": "21600"}
+            self._token = _ok(self.request("/latest/api/token", lasts, "PUT")).text
             response = self.request(path, {"X-aws-ec2-metadata-token": self._token})
         return response
 
@@ -91,11 +113,11 @@ class Azure(Metadata):
         compute = self._get("/metadata/instance/compute?api-version=2021-02-01").json()
         return compute["vmSize"], compute["location"], "spot" if compute["priority"] == "Spot" else "on-demand"
 
-    def _get(self, path: str) -> requests.Response:
+    def _get(self, path: str) -> "Response":
         return _ok(self.request(path, {"Metadata": "true"}))
 
 
-def _ok(response: requests.Response) -> requests.Response:
+def _ok(response: "Response") -> "Response":
     response.raise_for_status()
     return response
 

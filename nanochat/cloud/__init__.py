@@ -1,1 +1,0 @@
-"""Which cloud this machine is on, and what its metadata service says."""
