@@ -39,8 +39,7 @@ from nanochat.model.kernels.matching import matches
 from nanochat.optim import Optimizer
 from nanochat.plan import make_plan, model_config, rates_at
 from nanochat.train.passes import Passes
-from nanochat.train.state import TrainState
-from nanochat.train.step import train_step
+from nanochat.train.step import TrainState, train_step
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 

@@ -11,9 +11,9 @@ from nanochat.billing.spending import change_book, known_cost, read_book
 from nanochat.config import home
 from nanochat.data.shards import NAMED_SETS
 from nanochat.errors import UserError
-from nanochat.results.figures import megabytes
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import run_status
+from nanochat.results.tables import megabytes
 from nanochat.store.attempt import spare_store
 from nanochat.store.locations import UPLOADED_TEXT
 from nanochat.store.requests import forget_run, is_to_be_relaunched, waiting_jobs

@@ -1,13 +1,16 @@
+import gc
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+from functools import cache
 
 import pytest
 import torch
 from botocore.config import Config
+from botocore.loaders import create_loader
 from hypothesis import HealthCheck, settings
 
 import warm
@@ -55,6 +58,17 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+shared_loader = cache(create_loader)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that has been imported
+
+
+@pytest.fixture(autouse=True)
+def aws_models_read_once(monkeypatch):
+    """Each new session would parse them again, which is a third of a launch's time."""
+    monkeypatch.setattr("botocore.session.create_loader", shared_loader)
 
 
 @pytest.fixture(autouse=True)
@@ -104,7 +118,7 @@ def inline_trials(monkeypatch):
 @pytest.fixture
 def untried_kernels(interpreter, monkeypatch):
     """Every kernel that matches the model passes its trial."""
-    monkeypatch.setattr("nanochat.model.kernels.referee.Referee._result", lambda *arguments: {})
+    monkeypatch.setattr("nanochat.model.kernels.trial.Trials._result", lambda *arguments: {})
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from nanochat.cloud import metadata_for, skypilot_cluster
 from nanochat.config import home
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.store.storage import LocalStore
 
 SINCE_VARIABLE = "NANOCHAT_BILLED_UNTIL"  # a worker's word for when the bill of its last run ended

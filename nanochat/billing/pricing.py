@@ -18,7 +18,7 @@ from nanochat.config import Execution, home, user_path
 from nanochat.data.readers.text_file import read_text
 from nanochat.errors import UserError
 from nanochat.results.billing import last_heard
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.store.history import History
 from nanochat.store.records import Billing
 from nanochat.store.requests import this_job

@@ -11,7 +11,7 @@ from nanochat.errors import UserError
 from nanochat.results.billing import ledger
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import Summary
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.store.history import History
 from nanochat.store.records import Billing
 from nanochat.store.requests import this_job

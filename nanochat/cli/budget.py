@@ -9,8 +9,8 @@ from dataclasses import replace
 from nanochat.billing.spending import change_book, read_book
 from nanochat.cli.flags import add_store
 from nanochat.errors import UserError
-from nanochat.results.figures import dollars
 from nanochat.results.index import all_summaries
+from nanochat.results.tables import dollars
 from nanochat.spot.follow import close_ended_jobs
 from nanochat.store.locations import open_store
 from nanochat.tracking.terminal import Terminal

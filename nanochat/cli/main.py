@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from nanochat import __version__, stored_code
 from nanochat.cli.flags import Parser, without
-from nanochat.cloud.identity import known_cloud
+from nanochat.cloud import known_cloud
 from nanochat.config import Execution, comma_list, read_fields
 from nanochat.errors import (
     EXIT_FAILED,
@@ -36,11 +36,10 @@ from nanochat.errors import (
     UserError,
     not_installed,
 )
-from nanochat.stop import Stop
-from nanochat.store import clock
+from nanochat.stop import Stop, clock
+from nanochat.store.journal import redact
 from nanochat.store.locations import caches_in_use
 from nanochat.store.provenance import own_commit
-from nanochat.store.redaction import redact
 from nanochat.store.source import own_source
 from nanochat.tracking.terminal import Terminal
 from nanochat.train.callbacks.watchdog import Watchdog

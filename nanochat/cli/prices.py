@@ -9,7 +9,7 @@ from costs.transfer import route
 from nanochat.cli.flags import add_switch
 from nanochat.config import home
 from nanochat.errors import RunFailed
-from nanochat.results.figures import figure
+from nanochat.results.tables import figure
 from nanochat.spot.skypilot import refresh_catalog
 from nanochat.tracking.terminal import Terminal
 

@@ -25,6 +25,7 @@ _NOT_MAKERS = (
     "nanochat/config.py",
     "nanochat/errors.py",
     "nanochat/plan.py",
+    "nanochat/stop.py",
     "nanochat/store/",
 )
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nanochat.data.cache import Progress
 from nanochat.errors import HubUnavailable, RunFailed, first_line
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.store.storage import file_sha256, retry
 
 WORKERS = 8

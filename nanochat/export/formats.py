@@ -20,7 +20,7 @@ from nanochat.tracking.mlflow.view import MlflowView
 def export_hugging_face(name: str, store: str | None, stored_code: bool, folder: Path) -> float:
     """Returns how far the export's logits are from the model's."""
     from nanochat.export.hugging_face import write_hugging_face
-    from nanochat.results.model_card import model_card
+    from nanochat.export.model_card import model_card
 
     with _filling(folder) as staging:
         run, portable = read_portable(name, store, stored_code)

@@ -21,7 +21,7 @@ from nanochat.footprint import check_memory
 from nanochat.model.kernels.choice import obstacle
 from nanochat.optim import Lap, no_lap
 from nanochat.plan import Plan, make_plan, rates_at
-from nanochat.results.figures import figure
+from nanochat.results.tables import figure
 from nanochat.tracking.terminal import Terminal
 from nanochat.train.job import runtime_for
 from nanochat.train.setup import new_state, settle_fp8

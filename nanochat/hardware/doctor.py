@@ -16,9 +16,9 @@ from nanochat.errors import UserError, first_line, not_installed
 from nanochat.footprint import check_memory, checkpoint_bytes, disk_bytes
 from nanochat.model.kernels.choice import Kernels
 from nanochat.plan import Plan, make_plan
+from nanochat.store.journal import redact
 from nanochat.store.locations import bucket_opener, writable_store
 from nanochat.store.records import Trial
-from nanochat.store.redaction import redact
 from nanochat.store.storage import free_bytes
 from nanochat.text.tokenizer import require_trainer
 from nanochat.tracking.mlflow.view import MlflowView

@@ -25,8 +25,8 @@ from nanochat.results.tables import (
     figure,
 )
 from nanochat.store.history import History
+from nanochat.store.journal import redact_value
 from nanochat.store.records import Settings
-from nanochat.store.redaction import redact_value
 from nanochat.store.run import Run
 
 REPORT = "report"  # a folder in the run's

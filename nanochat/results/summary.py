@@ -6,7 +6,7 @@ from typing import Literal, TypedDict, cast
 from costs.ledger import Entry, Statement, dollars, statement, total
 from nanochat.results.billing import billing_of, last_heard, last_kept_eval, ledger
 from nanochat.results.core_results import chat_scores, leading_result
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.store.history import AttemptLog, History
 from nanochat.store.provenance import is_known_dead
 from nanochat.store.records import (

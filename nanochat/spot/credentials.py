@@ -14,7 +14,7 @@ import yaml
 from nanochat.config import user_path
 from nanochat.errors import UserError
 from nanochat.spot.skypilot import checkout
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.store.locations import check_store
 from nanochat.store.s3 import CLIENT, S3Store, as_os_errors, is_aws
 

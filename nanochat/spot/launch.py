@@ -13,13 +13,13 @@ from nanochat.billing.pricing import Rates
 from nanochat.billing.spending import Hold, known_cost, release, reserve
 from nanochat.config import Execution
 from nanochat.errors import EXIT_USAGE, Exit, RunFailed, UserError
-from nanochat.results.figures import dollars, duration
+from nanochat.results.tables import dollars, duration
 from nanochat.spot import credentials, follow, skypilot
 from nanochat.spot.preflight import Batch, Launch, Preflight
 from nanochat.spot.preparation import plan_preparation
 from nanochat.spot.task import Task, cloud_of
-from nanochat.stop import Stop
-from nanochat.store import clock, requests
+from nanochat.stop import Stop, clock
+from nanochat.store import requests
 from nanochat.store.provenance import COMMIT_VARIABLE, code_version
 from nanochat.store.run import Run
 from nanochat.tracking.printouts import print_quotes

@@ -21,18 +21,18 @@ from nanochat.errors import RunFailed, UserError
 from nanochat.export.formats import check_can_log
 from nanochat.footprint import check_fits, device_bytes
 from nanochat.plan import Plan, idle_settings, make_plan
-from nanochat.results.figures import duration
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import Summary
+from nanochat.results.tables import duration
 from nanochat.spot import credentials, skypilot
 from nanochat.spot.credentials import StoreKey
 from nanochat.spot.machines import VCPUS, Choice, Market, aws_quota
 from nanochat.spot.remote_text import bundle_for_vm, text_for_vm
 from nanochat.spot.task import Machine, Task, cloud_of, gpus_of, region_of
+from nanochat.store.journal import redact
 from nanochat.store.locations import bucket_opener, open_store
 from nanochat.store.provenance import check_same_code, other_code
 from nanochat.store.records import Settings
-from nanochat.store.redaction import redact
 from nanochat.store.run import Run
 from nanochat.store.s3 import aws_session
 from nanochat.store.source import stored_source

@@ -11,7 +11,7 @@ from nanochat.data.prepare import Prepared, find_prepared, prepare
 from nanochat.data.sources import BUILTIN, Source, is_local
 from nanochat.errors import Interrupted, RunFailed, UserError
 from nanochat.plan import make_plan
-from nanochat.results.figures import dollars, megabytes
+from nanochat.results.tables import dollars, megabytes
 from nanochat.spot.preflight import Launch, Preflight
 from nanochat.stop import Stop
 from nanochat.store.storage import LocalStore, Store, free_bytes, retry

@@ -13,7 +13,7 @@ from nanochat.data.readers.columns import TextColumn
 from nanochat.data.sources import BUILTIN, is_local
 from nanochat.errors import UserError
 from nanochat.evals.core.bundle import load_tasks
-from nanochat.results.figures import megabytes
+from nanochat.results.tables import megabytes
 from nanochat.spot.skypilot import checkout
 from nanochat.store.locations import UPLOADED_TEXT
 from nanochat.store.storage import Store, fingerprint

@@ -6,7 +6,7 @@ from typing import Any
 from botocore.exceptions import ClientError
 from botocore.parsers import ResponseParserError
 
-from nanochat.cloud.identity import known_cloud, skypilot_cluster
+from nanochat.cloud import known_cloud, skypilot_cluster
 from nanochat.errors import NoBucketYet, UserError
 from nanochat.store.s3 import CLIENT, S3Store, http_status, is_aws
 

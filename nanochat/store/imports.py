@@ -18,7 +18,7 @@ _FOLDER = re.compile(r"""(?:/ |joinpath\(|join\(.*, |Path\()["'](\w[\w/-]*)["']"
 # A path in these is that of a corpus, or lies within a store, unless it is opened as it stands.
 _KEEP_FILES = tuple(f"nanochat/{name}" for name in ("data/", "train/", "checkpoint.py", "config.py", "presets.py"))
 # These name each file that they load, so no other in their folder can matter.
-_NAME_ALL = {f"nanochat/model/kernels/{name}.py" for name in ("choice", "referee", "residual")}
+_NAME_ALL = {f"nanochat/model/kernels/{name}.py" for name in ("choice", "trial", "residual")}
 
 Find = Callable[[str], Iterable[str]]  # from a pattern, in which * also matches /, to the files' names
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from nanochat.cloud.identity import is_ec2, known_cloud
+from nanochat.cloud import is_ec2, known_cloud
 from nanochat.config import Execution, home, user_path
 from nanochat.errors import NoBucketYet, UserError
 from nanochat.store.storage import LocalStore, Store, locked, retry

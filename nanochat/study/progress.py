@@ -8,7 +8,7 @@ from functools import cached_property
 from nanochat.billing.spending import known_cost
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import Summary
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.store.provenance import is_known_dead
 from nanochat.store.storage import Store
 from nanochat.study.plan import Claim, Claims, Item, Plan

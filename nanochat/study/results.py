@@ -7,8 +7,8 @@ from costs.ledger import total
 from nanochat.config import as_flags
 from nanochat.errors import EXIT_FAILED, EXIT_RESUMABLE, EXIT_STOPPED, Exit
 from nanochat.results.compare import compare, why_unusable
-from nanochat.results.figures import dollars, figure
 from nanochat.results.summary import Summary
+from nanochat.results.tables import dollars, figure
 from nanochat.stop import Stop
 from nanochat.store import requests
 from nanochat.store.run import Run

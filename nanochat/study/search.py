@@ -7,8 +7,7 @@ from typing import Any
 from nanochat.config import Experiment, as_flags, read_fields
 from nanochat.errors import UserError
 from nanochat.results.compare import why_unusable
-from nanochat.results.sweeps import name_in_sweep
-from nanochat.results.trials import as_study
+from nanochat.results.sweeps import as_study, name_in_sweep
 from nanochat.store.records import Settings
 from nanochat.store.run import Run
 from nanochat.store.storage import Store

@@ -12,9 +12,9 @@ from nanochat.device.processes import run_child
 from nanochat.errors import BudgetReached, Exit
 from nanochat.evals.chat_tasks import CHAT_TASKS
 from nanochat.results.billing import billing_of, last_heard
-from nanochat.results.figures import dollars, duration
 from nanochat.results.report import pipeline_report
 from nanochat.results.summary import summarize
+from nanochat.results.tables import dollars, duration
 from nanochat.stop import Stop
 from nanochat.store.locations import bucket_opener, writable_store
 from nanochat.store.records import Settings

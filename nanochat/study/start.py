@@ -23,14 +23,14 @@ from nanochat.device.runtime import choose_runtime, hardware_name
 from nanochat.errors import Interrupted, UserError
 from nanochat.footprint import check_disk, check_memory
 from nanochat.plan import make_plan
-from nanochat.results.figures import dollars, duration
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import Summary
 from nanochat.results.sweeps import SWEEPS, note_plan
+from nanochat.results.tables import dollars, duration
 from nanochat.spot.launch import Batch, Launch, launch
 from nanochat.spot.task import Task
-from nanochat.stop import Stop
-from nanochat.store import clock, requests
+from nanochat.stop import Stop, clock
+from nanochat.store import requests
 from nanochat.store.locations import bucket_opener, open_store
 from nanochat.store.run import Run
 from nanochat.store.source import Files, keep_source

@@ -10,9 +10,9 @@ from nanochat.billing.machine import SINCE_VARIABLE
 from nanochat.billing.spending import release
 from nanochat.config import as_flags
 from nanochat.errors import EXIT_RESUMABLE, EXIT_STOPPED
-from nanochat.results.figures import dollars, figure
-from nanochat.stop import Stop
-from nanochat.store import clock, requests
+from nanochat.results.tables import dollars, figure
+from nanochat.stop import Stop, clock
+from nanochat.store import requests
 from nanochat.store.provenance import COMMIT_VARIABLE, this_process
 from nanochat.store.run import Run
 from nanochat.store.storage import Store

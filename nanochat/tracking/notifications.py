@@ -10,7 +10,7 @@ from nanochat.errors import UserError
 from nanochat.results.summary import summarize
 from nanochat.results.tables import dollars, duration, figure
 from nanochat.store.history import History
-from nanochat.store.redaction import redact
+from nanochat.store.journal import redact
 
 VARIABLE = "NANOCHAT_NOTIFY_URL"
 PATIENCE_S = 3.0

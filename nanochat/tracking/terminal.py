@@ -17,9 +17,9 @@ from rich.text import Text
 from nanochat.errors import UserError
 from nanochat.results.core_results import PUBLISHED, core_headline
 from nanochat.results.tables import chat_table, core_table, duration, figure
-from nanochat.store import clock
+from nanochat.stop import clock
+from nanochat.store.journal import redact, redact_value
 from nanochat.store.records import Choices, Event, Sample
-from nanochat.store.redaction import redact, redact_value
 
 PLAIN_LINE_EVERY_S = 10.0
 

@@ -32,9 +32,9 @@ from nanochat.results.compare import recipe_of
 from nanochat.results.series import new_points
 from nanochat.results.summary import summarize
 from nanochat.store.history import History
+from nanochat.store.journal import redact_value
 from nanochat.store.locations import bucket_opener, open_store, writable_store
 from nanochat.store.records import CheckpointMeta, Parent, Settings
-from nanochat.store.redaction import redact_value
 from nanochat.store.run import Run
 from nanochat.store.storage import fingerprint
 from nanochat.train import job

@@ -24,7 +24,7 @@ from nanochat.store.records import CheckpointMeta
 from nanochat.store.storage import LocalStore, free_bytes, json_bytes, retry
 from nanochat.text.tokenizer import Tokenizer
 from nanochat.train.resume import load_newest
-from nanochat.train.state import Tensors, TrainState
+from nanochat.train.step import Tensors, TrainState
 
 KEEP = 2  # the newest checkpoints, besides those of --keep-every
 RESERVE_FROM_BYTES = 2**29  # a larger state keeps the memory for its copy, since faulting it in would hold up the loop

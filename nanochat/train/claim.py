@@ -10,7 +10,7 @@ from functools import partial
 
 from nanochat.billing.estimate import estimate_run
 from nanochat.billing.spending import release
-from nanochat.cloud.identity import skypilot_cluster
+from nanochat.cloud import skypilot_cluster
 from nanochat.config import AUTO, HOW_IT_COMPUTES, NEVER, WHAT_IT_MEASURES, Execution, Experiment
 from nanochat.device.context import RankContext
 from nanochat.errors import Interrupted, RunFailed, Stopped, StoreUnavailable, UserError
@@ -20,7 +20,7 @@ from nanochat.results.report import REPORT, store_report
 from nanochat.results.summary import Summary, project_full_run, summarize
 from nanochat.results.tables import price_text
 from nanochat.store.attempt import Attempt, attempt_info
-from nanochat.store.redaction import redact
+from nanochat.store.journal import redact
 from nanochat.store.requests import this_job
 from nanochat.store.run import PATIENCE_S, Run
 from nanochat.store.source import keep_source

@@ -24,7 +24,7 @@ from nanochat.store.provenance import training_sha256
 from nanochat.store.records import RunRecord, Settings
 from nanochat.store.storage import fingerprint
 from nanochat.train.origin import Origin
-from nanochat.train.state import Tensors
+from nanochat.train.step import Tensors
 
 UNPACKED = "unpacked-"  # starts the `source` of a run whose plan waits for its data
 

@@ -9,7 +9,7 @@ from nanochat.data.prepare import Data
 from nanochat.errors import UserError
 from nanochat.store.records import Parent, RunRecord
 from nanochat.text.tokenizer import Tokenizer
-from nanochat.train.state import Tensors
+from nanochat.train.step import Tensors
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from nanochat.data.loader import Samples
 from nanochat.errors import RunFailed, is_out_of_memory
 from nanochat.model.gpt import GPT
 from nanochat.optim import Lap, no_lap
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.train.randomness import training
 
 T = TypeVar("T")

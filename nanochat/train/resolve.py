@@ -27,8 +27,8 @@ from nanochat.export.formats import check_can_log
 from nanochat.footprint import check_disk, check_memory, checkpoint_bytes
 from nanochat.plan import idle_settings
 from nanochat.results.billing import ledger
-from nanochat.store import clock
-from nanochat.store.attempt import Attempt, refuse_if_alive
+from nanochat.stop import clock
+from nanochat.store.attempt import Attempt, recover_journals, refuse_if_alive, spare_store
 from nanochat.store.history import History
 from nanochat.store.locations import writable_store
 from nanochat.store.provenance import check_same_code
@@ -36,7 +36,6 @@ from nanochat.store.records import Billing, RunRecord
 from nanochat.store.requests import STOP_COMMAND, asked_to_stop, count_start, forget_starts, this_job
 from nanochat.store.run import PATIENCE_S, Run
 from nanochat.store.source import require_whole_source
-from nanochat.store.spare import recover_journals, spare_store
 from nanochat.store.storage import Store, retry
 from nanochat.tracking.views import Views
 from nanochat.train.job import UNPACKED, Job, check_same_experiment

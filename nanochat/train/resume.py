@@ -10,7 +10,7 @@ from nanochat.model.probe import Prober
 from nanochat.store.attempt import Attempt
 from nanochat.store.history import History
 from nanochat.store.records import CheckpointMeta
-from nanochat.train.state import Tensors
+from nanochat.train.step import Tensors
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from nanochat.device.runtime import Runtime, configure_torch, synchronize
 from nanochat.model.attention import sdpa
 from nanochat.model.gpt import GPT, ModelConfig
 from nanochat.model.kernels.choice import Kernels, choose_kernels
-from nanochat.model.kernels.referee import Referee
+from nanochat.model.kernels.trial import Trials
 from nanochat.model.kernels.worker import Worker
 from nanochat.model.seeding import seeded
 from nanochat.optim import Optimizer
@@ -21,8 +21,7 @@ from nanochat.plan import Plan, model_config, rates_at
 from nanochat.store.records import Choices
 from nanochat.train.passes import Passes, micro_batch_rows
 from nanochat.train.randomness import require_steady_evaluation
-from nanochat.train.state import TrainState
-from nanochat.train.step import train_step
+from nanochat.train.step import TrainState, train_step
 
 AUTO_BATCH_TOKENS = {"cuda": 2**17, "mps": 2**13, "cpu": 2**12}  # more than this gains no speed
 FP8_MUST_GAIN = 1.02  # its rounding is not worth a gain that may be noise
@@ -46,7 +45,7 @@ def kernels_for(experiment: Experiment, plan: Plan, runtime: Runtime, again: boo
     config = model_config(experiment)
     CompileCache(None, runtime, asdict(config)).activate()
     with closing(Worker()) as worker:
-        return choose_kernels(Referee(config, runtime, rows_per_pass(experiment, plan, runtime), worker, again))
+        return choose_kernels(Trials(config, runtime, rows_per_pass(experiment, plan, runtime), worker, again))
 
 
 def new_state(

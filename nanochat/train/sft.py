@@ -1,4 +1,4 @@
-"""What `sft` settles before its run starts, and its preview. The run itself is `train.py`'s."""
+"""What `sft` settles before its run starts, and its preview. The run itself is `trainer.py`'s."""
 
 from dataclasses import replace
 from itertools import groupby, islice

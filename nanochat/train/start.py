@@ -16,7 +16,7 @@ from nanochat.text.template_probe import template_probe
 from nanochat.train.checkpointer import Checkpointer, CheckpointWriter
 from nanochat.train.job import Job
 from nanochat.train.setup import new_state, settle_fp8
-from nanochat.train.state import TrainState
+from nanochat.train.step import TrainState
 
 log = logging.getLogger(__name__)
 

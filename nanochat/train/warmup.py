@@ -17,7 +17,7 @@ from nanochat.device.ranks import Ranks
 from nanochat.device.runtime import Runtime
 from nanochat.errors import Interrupted
 from nanochat.model.kernels.choice import Kernels, choose_kernels
-from nanochat.model.kernels.referee import Referee
+from nanochat.model.kernels.trial import Trials
 from nanochat.model.kernels.worker import Worker, WorkerFailed, unfinished
 from nanochat.plan import Plan, model_config, rates_at
 from nanochat.stop import Stop
@@ -64,7 +64,7 @@ class Warmup:
         job = self._job
         try:
             self.cache.fetch()
-            kernels = choose_kernels(Referee(model_config(job.experiment), job.runtime, rows, self._worker))
+            kernels = choose_kernels(Trials(model_config(job.experiment), job.runtime, rows, self._worker))
         except BaseException as error:
             self._chosen.set_exception(error)
             return

@@ -210,7 +210,7 @@ def test_the_card_has_results_cost_and_every_ancestors_licence_and_its_example_r
 
 
 def test_the_card_names_the_licence_of_a_public_set_and_admits_an_unknown_past():
-    from nanochat.results.model_card import model_card
+    from nanochat.export.model_card import model_card
 
     meta = {"run": "r", "step": 1, "model": {"depth": 1, "context": 8}}
     card = model_card(meta, None, ["mixture", "climbmix", "s3://private", None], 1, "")

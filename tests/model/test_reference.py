@@ -21,8 +21,7 @@ from nanochat.model.kernels import chunked_loss
 from nanochat.optim import Optimizer
 from nanochat.plan import make_plan, rates_at
 from nanochat.train.passes import Passes
-from nanochat.train.state import TrainState
-from nanochat.train.step import train_step
+from nanochat.train.step import TrainState, train_step
 
 MODEL, DATA = reference("model"), reference("data")
 

@@ -22,7 +22,7 @@ from nanochat.billing import machine, pricing
 from nanochat.data.readers.text_file import read_text
 from nanochat.errors import UserError
 from nanochat.results.billing import ledger
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.store.history import AttemptLog, History
 
 D12 = Workload(2205, 2**19, 759696048, 887098032, 0, 300)

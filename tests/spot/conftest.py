@@ -1,13 +1,11 @@
 import json
 import os
 import sys
-from functools import cache
 from io import StringIO
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from botocore.loaders import create_loader
 from dotenv import dotenv_values
 
 from corpora import write
@@ -34,15 +32,6 @@ elif words[1] == "launch":
     call |= {"task": json.load(open(words[6])), "secret_file": open(after("--secret-file")[0]).read()}
     print(json.dumps(call | {"environment": dict(os.environ)}), file=(folder / "calls").open("a"))
 """
-
-
-shared_loader = cache(create_loader)
-
-
-@pytest.fixture(autouse=True)
-def aws_models_read_once(monkeypatch):
-    """Each new session would parse them again, which is a third of a launch's time."""
-    monkeypatch.setattr("botocore.session.create_loader", shared_loader)
 
 
 @pytest.fixture

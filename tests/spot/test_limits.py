@@ -16,7 +16,7 @@ from nanochat.billing.spending import Hold, reserve
 from nanochat.cli.flags import parse_settings
 from nanochat.errors import UserError
 from nanochat.spot import follow
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.store.locations import open_store
 
 CATALOG = "InstanceType,AcceleratorName,AcceleratorCount,Price,SpotPrice,Region,AvailabilityZone\n"

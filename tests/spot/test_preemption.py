@@ -27,7 +27,7 @@ from nanochat.store.locations import open_store
 from nanochat.store.records import sealed, unsealed
 from nanochat.store.run import Run
 from nanochat.text.tokenizer import Tokenizer
-from nanochat.tracking import feed
+from nanochat.tracking import tracker
 from nanochat.tracking.terminal import Terminal
 from nanochat.train import checkpointer
 from nanochat.train.callbacks import evaluations
@@ -323,7 +323,7 @@ def test_a_dead_tracking_server_delays_no_step_and_every_point_arrives_later(cli
     with serving(Dead) as url, monkeypatch.context() as patch:
         patch.setenv("MLFLOW_TRACKING_URI", closed if fault == "refuses" else url)
         patch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3600")
-        patch.setattr(feed, "LAST_SYNC_S", 0.5)
+        patch.setattr(tracker, "LAST_SYNC_S", 0.5)
         result = cli.train(tracking=1)
         release.set()
         assert result.json["status"] == "finished" and "nanochat sync" in result.err

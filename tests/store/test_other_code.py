@@ -70,7 +70,8 @@ def test_an_operation_on_a_tensor_named_log_is_not_taken_for_logging():
 
 def test_the_views_do_not_count():
     """If this fails, training has a new import. Name it in source.py, provided that it cannot change the weights."""
-    views = tuple(f"nanochat/{name}/" for name in ("cli", "tracking", "results", "cloud", "chat", "export", "billing"))
+    views = tuple(f"nanochat/{name}/" for name in ("cli", "tracking", "results", "chat", "export", "billing"))
+    views += ("nanochat/cloud.py",)
     names = [name for name in own_source() if name.startswith(views) and not name.endswith("__init__.py")]
     edited = own_source() | dict.fromkeys(names, b"RATE = 2")
     assert training_source_sha256(edited) == training_source_sha256(own_source())

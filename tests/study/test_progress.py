@@ -1,6 +1,6 @@
 """Which run a worker takes next, and with how much money."""
 
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.study.plan import Claim, Item, Plan
 from nanochat.study.progress import Progress
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from helpers import after_each_step, in_step
-from nanochat.store import clock
+from nanochat.stop import clock
 
 HANG = in_step(3, "time.sleep(3600)")
 HANG_IN_C = in_step(3, "ctypes.CDLL(None).pthread_mutex_lock(m := bytes(64)); ctypes.CDLL(None).pthread_mutex_lock(m)")
@@ -52,7 +52,7 @@ def test_sigterm_and_the_budget_hold_during_a_hang(cli, hang):
     process.wait_for_output("in the step")
     process.terminate()
     assert process.exits_with(75) and last_attempt(cli)["reason"].startswith("SIGTERM")
-    hours_later = in_step(2, "from nanochat.store import clock; clock._offset += 999; time.sleep(3600)")
+    hours_later = in_step(2, "from nanochat.stop import clock; clock._offset += 999; time.sleep(3600)")
     assert cli.spawn_train(prelude=QUICK + hours_later, max_dollars=900).exits_with(3)
     assert cli.show()["status"] == "stopped" and cli.show()["cost_usd"] > 999
 

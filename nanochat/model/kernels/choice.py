@@ -19,7 +19,7 @@ from nanochat.model.fusable import plain_method, set_stand_in
 from nanochat.model.gpt import GPT, ModelConfig
 from nanochat.model.kernels import chunked_loss
 from nanochat.model.kernels.matching import attention_inputs, matches
-from nanochat.model.kernels.referee import Referee
+from nanochat.model.kernels.trial import Trials
 from nanochat.model.kernels.worker import Worker
 from nanochat.store.records import Choices, Trial
 
@@ -77,51 +77,51 @@ class Kernels:
         return next((each for name in names if (each := replace(self.unfused(), attention=name)) != self), None)
 
 
-def choose_kernels(referee: Referee) -> Kernels:
-    name = _choose_attention(referee, ATTENTION_KERNELS)
-    stand_ins = dict(pair for kernel in FUSIONS for pair in _choose_fused(referee, kernel))
-    return Kernels(name, stand_ins, referee.runtime.compile, referee.trials)
+def choose_kernels(trials: Trials) -> Kernels:
+    name = _choose_attention(trials, ATTENTION_KERNELS)
+    stand_ins = dict(pair for kernel in FUSIONS for pair in _choose_fused(trials, kernel))
+    return Kernels(name, stand_ins, trials.runtime.compile, trials.results)
 
 
 def place_for_inference(model: GPT, runtime: Runtime) -> GPT:
     """Scoring and decoding run the plain model uncompiled, and need only an attention kernel."""
     with closing(Worker()) as worker:
-        referee = Referee(model.config, replace(runtime, compile=False), INFERENCE_ROWS, worker)
-        name = _choose_attention(referee, tuple(each for each in ATTENTION_KERNELS if each not in FOR_TRAINING))
+        trials = Trials(model.config, replace(runtime, compile=False), INFERENCE_ROWS, worker)
+        name = _choose_attention(trials, tuple(each for each in ATTENTION_KERNELS if each not in FOR_TRAINING))
     return model.place(runtime.device, runtime.dtype, load_attention(name, model.config, runtime.device))
 
 
-def _choose_attention(referee: Referee, in_order: tuple[str, ...]) -> str:
+def _choose_attention(trials: Trials, in_order: tuple[str, ...]) -> str:
     """The first that passes. One that the user names is only checked."""
-    config, runtime = referee.config, referee.runtime
+    config, runtime = trials.config, trials.runtime
     for name in [runtime.attention] if runtime.attention in in_order else in_order:
         if name == "sdpa":
             break
         loaders = [partial(load_attention, each, config, runtime.device) for each in (name, "sdpa")]
         if problem := obstacle(name, runtime):
-            referee.trials.append({"kernel": name, "layers": "all", "problem": problem})
-        elif referee.passes(name, attention_inputs(config, runtime.dtype), loaders, timed=name != runtime.attention):
+            trials.results.append({"kernel": name, "layers": "all", "problem": problem})
+        elif trials.passes(name, attention_inputs(config, runtime.dtype), loaders, timed=name != runtime.attention):
             return name
         if name == runtime.attention:
-            problem = referee.trials[-1]["problem"]
+            problem = trials.results[-1]["problem"]
             raise UserError(f"--attention {name} cannot be used: {problem}. `nanochat doctor` shows what works here.")
     return "sdpa"
 
 
-def _choose_fused(referee: Referee, kernel: str) -> Iterator[tuple[str, str]]:
+def _choose_fused(trials: Trials, kernel: str) -> Iterator[tuple[str, str]]:
     """Modules, each with what stands in for its method."""
-    runtime, is_wanted = referee.runtime, referee.runtime.kernels is not False
+    runtime, is_wanted = trials.runtime, trials.runtime.kernels is not False
     if not is_wanted and kernel != LOSS:
         return
     loaders = [partial(load, kernel, runtime.compile) for load in (load_fused, load_rival)]
     precisions = [False] if kernel not in WITH_FP8 else [False, True] if runtime.fp8 is None else [runtime.fp8]
     method, compile = FUSIONS[kernel][1], runtime.compile and kernel in IN_COMPILED_CODE
-    for match in matches(referee.config, runtime.dtype, *FUSIONS[kernel], partial(definition, kernel)):
+    for match in matches(trials.config, runtime.dtype, *FUSIONS[kernel], partial(definition, kernel)):
         if match.problem:
-            referee.trials.append({"kernel": kernel, "layers": match.layers, "problem": match.problem})
+            trials.results.append({"kernel": kernel, "layers": match.layers, "problem": match.problem})
             log.warning("The %s kernel steps aside for the plain code: %s.", kernel, match.problem)
         elif is_wanted and all(
-            referee.passes(kernel, match, loaders, not runtime.kernels, method, fp8=fp8, compile=compile)
+            trials.passes(kernel, match, loaders, not runtime.kernels, method, fp8=fp8, compile=compile)
             for fp8 in precisions
         ):
             yield from ((path, kernel) for path in match.modules)

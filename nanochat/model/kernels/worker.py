@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
 from nanochat.errors import Interrupted, first_line
-from nanochat.store import clock
+from nanochat.stop import clock
 
 FINISH_S = 300  # for the work under `unfinished`, once the worker is no longer wanted
 unfinished = threading.Lock()  # held in the worker while leaving would waste work, or leave half a file

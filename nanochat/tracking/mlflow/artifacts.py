@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from nanochat.results.core_results import core_results
 from nanochat.results.report import REPORT
 from nanochat.store.history import History
-from nanochat.store.redaction import redact
+from nanochat.store.journal import redact
 from nanochat.store.run import Run
 from nanochat.store.source import committed_source, diff, stored_source
 from nanochat.store.storage import LocalStore, fingerprint

@@ -11,7 +11,7 @@ from nanochat.config import AUTO, HOW_IT_COMPUTES, WHAT_IT_MEASURES, Execution, 
 from nanochat.results.billing import billing_of
 from nanochat.results.summary import run_status
 from nanochat.store.history import History
-from nanochat.store.redaction import redact_value
+from nanochat.store.journal import redact_value
 from nanochat.store.storage import fingerprint
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from nanochat.results.summary import Summary, last_active
 from nanochat.results.sweeps import planned_runs, planned_space, sweep_of
 from nanochat.results.tables import comparison_table
 from nanochat.store.history import History
-from nanochat.store.redaction import redact_value
+from nanochat.store.journal import redact_value
 from nanochat.store.storage import Store, fingerprint
 from nanochat.tracking.mlflow.artifacts import log_report, picture_url
 from nanochat.tracking.mlflow.fields import mlflow_status

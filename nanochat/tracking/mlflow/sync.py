@@ -11,8 +11,7 @@ from nanochat.errors import Interrupted, RunFailed, StoreUnavailable, UserError,
 from nanochat.results.index import run_versions
 from nanochat.results.summary import SILENT_FOR_S, run_status
 from nanochat.results.sweeps import SWEEPS, sweep_of
-from nanochat.stop import Stop
-from nanochat.store import clock
+from nanochat.stop import Stop, clock
 from nanochat.store.run import MODELS, RUNS, Run
 from nanochat.store.storage import Store, fingerprint, locked
 from nanochat.tracking.mlflow import artifacts

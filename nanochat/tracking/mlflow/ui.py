@@ -16,7 +16,7 @@ from typing import Any
 
 from nanochat.errors import Interrupted, RunFailed, UserError, first_line
 from nanochat.stop import Stop
-from nanochat.store.redaction import redact
+from nanochat.store.journal import redact
 from nanochat.store.storage import Store
 from nanochat.tracking.mlflow import app
 from nanochat.tracking.mlflow.board import ONE_CLICK, update_board

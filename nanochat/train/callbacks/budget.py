@@ -9,7 +9,7 @@ from costs.ledger import total
 from nanochat.device.context import RankContext
 from nanochat.errors import BudgetReached
 from nanochat.results.billing import entry
-from nanochat.store import clock
+from nanochat.stop import clock
 from nanochat.store.records import Event
 from nanochat.train.callbacks import Callback
 from nanochat.train.resolve import Terms

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from nanochat.cloud.identity import known_cloud
+from nanochat.cloud import known_cloud
 from nanochat.config import Execution
 from nanochat.errors import Interrupted, StoreUnavailable
 from nanochat.stop import Stop
@@ -53,7 +53,7 @@ class Notices(Callback):
             self._ended.set()
 
     def _poll(self) -> None:
-        from nanochat.cloud.metadata import metadata_for
+        from nanochat.cloud import metadata_for
 
         metadata, failures = metadata_for(self._cloud), 0
         while metadata and not self._ended.is_set():

@@ -16,8 +16,7 @@ from costs.budget import Budget
 from costs.ledger import dollars
 from nanochat.config import AUTO, Execution
 from nanochat.errors import EXIT_FAILED, EXIT_RESUMABLE, EXIT_STOPPED, BudgetReached
-from nanochat.stop import Stop
-from nanochat.store import clock
+from nanochat.stop import Stop, clock
 from nanochat.store.attempt import Attempt
 from nanochat.store.records import Event
 from nanochat.tracking.terminal import Terminal

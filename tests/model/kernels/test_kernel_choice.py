@@ -24,7 +24,7 @@ from nanochat.model import gpt, loss
 from nanochat.model.fusable import plain_method
 from nanochat.model.generate import greedy
 from nanochat.model.gpt import ModelConfig
-from nanochat.model.kernels import choice, matching, referee, trial
+from nanochat.model.kernels import choice, matching, trial
 from nanochat.model.kernels.choice import FUSIONS, Kernels
 from nanochat.model.kernels.worker import Worker, WorkerFailed
 from nanochat.train.passes import Passes
@@ -75,13 +75,13 @@ def edit(monkeypatch):
 
 def choose(runtime=None, rows=1, config=CONFIG):
     with closing(Worker()) as worker:
-        return choice.choose_kernels(referee.Referee(config, runtime or cpu_runtime(), rows, worker))
+        return choice.choose_kernels(trial.Trials(config, runtime or cpu_runtime(), rows, worker))
 
 
 def stepped_aside(runtime=None):
     """By kernel and layers, the reason; if every trial were passed."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(referee.Referee, "_result", lambda *arguments: {})
+        patch.setattr(trial.Trials, "_result", lambda *arguments: {})
         rows = choose(runtime).describe()["kernel_trials"]
     return {(each["kernel"], each["layers"]): each["problem"] for each in rows if "problem" in each}
 
@@ -407,7 +407,7 @@ def test_trials_that_there_was_no_time_for_or_whose_record_is_damaged_are_made_n
 ):
     offer("good")
     with monkeypatch.context() as patch:
-        patch.setattr(referee, "ALL_TRIALS_S", 0)
+        patch.setattr(trial, "ALL_TRIALS_S", 0)
         assert "used up" in outcome()["problem"]
     assert "cached" not in outcome() and outcome()["cached"]
     (record,) = home.glob("compiled/*/trials/*.json")
