@@ -52,7 +52,7 @@ class Stop:
             self.over_budget, self.in_a_hurry = self.over_budget or reason, True
         if self.reason is None:
             self._kind, self.reason = kind, reason
-            if self._interruptible:
+            if self._interruptible:  # only a signal wakes the main thread, where `_handle` then raises
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def note(self, signal_name: str) -> None:

@@ -17,7 +17,7 @@ from nanochat.errors import UserError
 from nanochat.presets import PRESETS
 from nanochat.spot.task import Task
 from nanochat.store.records import Settings
-from nanochat.train.settings import resolve
+from nanochat.train.settings import merge_settings
 
 # Of the execution settings: those that `eval` takes, and those that `sft` does not.
 EVAL_EXECUTION = (
@@ -198,7 +198,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_settings(arguments: argparse.Namespace) -> tuple[Experiment, Execution]:
-    return resolve(arguments.preset, given_settings(arguments))
+    return merge_settings(arguments.preset, given_settings(arguments))
 
 
 def parse_settings(words: list[str]) -> tuple[Experiment, Execution]:

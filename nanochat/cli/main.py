@@ -120,7 +120,10 @@ def main(argv: list[str] | None = None, start: Callable[..., int] = subprocess.c
 
 
 def _whose_code(arguments: Namespace, terminal: Terminal) -> stored_code.Maker | None:
-    """None for this code. `export` keeps its own wrappers, and a job's VM chooses for itself."""
+    """The run whose stored code takes this command over, or None to go on with this code.
+
+    `export` keeps its own wrappers, and a job's VM chooses for itself.
+    """
     given, command = vars(arguments), arguments.command
     trains = command in ("train", "sft", "speedrun") and not (given.get("mix_code") or given.get("preview"))
     if command in ("export", "launch") or given.get("sky") or not (trains or given.get("stored_code")):

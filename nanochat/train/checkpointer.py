@@ -2,6 +2,7 @@
 
 After a preemption notice, the path is `Checkpointer.save_now`, and then the writer's methods in the order below:
 `make_way_for`, `start`, `_write` in the background, and `wait`.
+A spare is a copy on this machine's disk, written when a remote store fails.
 """
 
 import logging

@@ -13,7 +13,7 @@ SIZES = {"depth", "aspect_ratio", "head_dim", "vocab_size", "total_batch_size"}
 log = logging.getLogger(__name__)
 
 
-def resolve(preset_name: str | None, given: Settings) -> tuple[Experiment, Execution]:
+def merge_settings(preset_name: str | None, given: Settings) -> tuple[Experiment, Execution]:
     if preset_name not in (None, *PRESETS):  # a task's
         raise UserError(f"{preset_name} is not a preset of `train`. Start that task with `sky jobs launch`.")
     preset = PRESETS.get(preset_name or "", {})

@@ -36,8 +36,12 @@ def starting_state(
     tensors = state.tensors()
     with ranks.together(), stop.interruptible():
         meta = _checkpoint_meta(job, state, data)
-        about = data.tokenizer, meta, job.execution, Prober(state.model, job.model_seed)
-        checkpointer = Checkpointer(context, state, lambda attempt: CheckpointWriter(attempt, tensors, *about))
+        prober = Prober(state.model, job.model_seed)
+        checkpointer = Checkpointer(
+            context,
+            state,
+            lambda attempt: CheckpointWriter(attempt, tensors, data.tokenizer, meta, job.execution, prober),
+        )
         start = checkpointer.writer.resume(tensors, job.fill_initial) if ranks.leader else (0, 0)
     step, state.optimizer.earlier_steps = ranks.from_leader(start)
     state.adopt(tensors, step)

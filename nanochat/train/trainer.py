@@ -51,20 +51,20 @@ def train(make_job: Callable[[Ranks], Job], command: Command) -> Summary | None:
 def run_attempt(job: Job, terms: Terms, context: RankContext, command: Command) -> None:
     budget, uploads = BudgetLimit(terms, context), Uploads(terms, context)
     command.watchdog.watch(context, budget.check)  # so that both hold while the data is prepared, too
-    inputs = prepare(job, context, uploads, command.terminal)
+    prepared = prepare_attempt(job, context, uploads, command.terminal)
 
-    # All that can stop the run, save it or warn of it. After each step they are called in this order.
+    # What steers the run, in the order of their calls. `nanochat stop` arrives with the attempt's heartbeat instead.
     callbacks = [
         command.watchdog,
         command.notices,
         LossWatch(job.experiment.vocab_size),
         budget,
         Checkpoints(terms),
-        Evaluations(inputs.data, command.terminal.progress),
+        Evaluations(prepared.data, command.terminal.progress),
         uploads,
     ]
     try:
-        Trainer(inputs, context, callbacks).fit()
+        Trainer(prepared, context, callbacks).fit()
     except Exception as error:
         if is_out_of_memory(error):
             raise RunFailed(
@@ -74,7 +74,7 @@ def run_attempt(job: Job, terms: Terms, context: RankContext, command: Command) 
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Prepared:
     """What the trainer starts from."""
 
     job: Job
@@ -82,7 +82,7 @@ class Inputs:
     kernels: Kernels
 
 
-def prepare(job: Job, context: RankContext, uploads: Uploads, terminal: Terminal) -> Inputs:
+def prepare_attempt(job: Job, context: RankContext, uploads: Uploads, terminal: Terminal) -> Prepared:
     """The tokenizer and the packed rows. Meanwhile another process tries the kernels and compiles the model."""
     ranks, stop = context.ranks, context.stop
     context.record("phase", name="data")
@@ -100,20 +100,20 @@ def prepare(job: Job, context: RankContext, uploads: Uploads, terminal: Terminal
         uploads.after_first_step("compile cache", warmup.cache.share)
         context.record("data", **data.describe())
         context.record("phase", name="setup")
-        return Inputs(job, data, warmup.kernels(stop))
+        return Prepared(job, data, warmup.kernels(stop))
 
 
 class Trainer:
     """Takes the steps. A callback may call `save`, `save_soon` or `stop`."""
 
-    def __init__(self, inputs: Inputs, context: RankContext, callbacks: list[Callback]) -> None:
-        job = inputs.job
+    def __init__(self, prepared: Prepared, context: RankContext, callbacks: list[Callback]) -> None:
+        job = prepared.job
         self.job, self.context, self.callbacks = job, context, callbacks
         # The newest checkpoint's state; or else the parent's, or the seed's.
-        self.state, self.checkpointer, self.choices = starting_state(context, job, inputs.data, inputs.kernels)
+        self.state, self.checkpointer, self.choices = starting_state(context, job, prepared.data, prepared.kernels)
         self.first_step, self.last_step = self.state.step, job.plan.num_iterations
         rows_per_step = job.plan.total_batch_size // job.experiment.max_seq_len
-        self.loader = Loader(inputs.data.train.tokens, rows_per_step, job.runtime.device, context.ranks)
+        self.loader = Loader(prepared.data.train.tokens, rows_per_step, job.runtime.device, context.ranks)
         self.meter = Meter(context, job.plan, job.runtime.device, self.choices, self._on_loss)
 
     def fit(self) -> None:
@@ -136,7 +136,7 @@ class Trainer:
         for callback in self.callbacks:
             callback.on_start(self)
         while self.state.step < self.last_step:
-            self.context.stop_if_asked()
+            self.context.stop_if_asked()  # raises Interrupted, on which `fit` saves
             self.step()
             for callback in self.callbacks:
                 callback.after_step(self)

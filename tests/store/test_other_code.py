@@ -25,7 +25,7 @@ from nanochat.store.requests import JOB_VARIABLE
 from nanochat.store.source import own_source, training_source_sha256
 from nanochat.store.storage import locked
 from nanochat.text import conversation
-from nanochat.train.settings import resolve
+from nanochat.train.settings import merge_settings
 
 LOOP, GPT = "nanochat/train/trainer.py", "nanochat/model/gpt.py"
 MUON = "nanochat/optim.py", "NORMUON_BETA = 0.9", "NORMUON_BETA = 0.5"
@@ -214,7 +214,7 @@ def test_a_preset_at_another_size_has_that_sizes_horizon(cli):
     assert plan("--preset", "h100_d12", "--depth", 20)["num_iterations"] == own
     assert plan("--preset", "h100_d12_fast", "--depth", 20)["num_iterations"] == pytest.approx(0.7 * own, rel=0.02)
     assert plan("--preset", "h100_d12", "--depth", 20, "--num-iterations", 9)["num_iterations"] == 9
-    assert [resolve("h100_d12", {"depth": depth})[0].num_data_shards for depth in (12, 20)] == [28, -1]
+    assert [merge_settings("h100_d12", {"depth": depth})[0].num_data_shards for depth in (12, 20)] == [28, -1]
 
 
 @pytest.mark.slow
