@@ -9,6 +9,7 @@ dependencies:
       - mlflow==3.18.2
       - apprise==2.4.0
       - boto3==1.45.8
+      - chardet==7.7.0
       - datasets==5.2.0
       - fastapi==0.168.4
       - huggingface_hub==2.8.0

@@ -1,7 +1,6 @@
 """What `eval` does: load and check all that it needs, then measure into the run's journal."""
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -9,9 +8,10 @@ from typing import Any
 
 from nanochat.checkpoint import trained_template
 from nanochat.config import Execution, Experiment, Scoring, comma_list, read_fields
+from nanochat.data.ancestors import ancestors_texts, hash_texts, lineage
 from nanochat.data.cache import Cache, Progress
-from nanochat.data.holdout import BY_POSITION, PUBLISHED, Trained, split_rule
-from nanochat.data.prepare import keep_trained, one_process_at_a_time, prepare_validation
+from nanochat.data.holdout import BY_POSITION, Trained, split_rule
+from nanochat.data.prepare import prepare_validation
 from nanochat.data.readers import Reading
 from nanochat.data.readers.columns import TextColumn
 from nanochat.data.rows import Rows
@@ -32,8 +32,8 @@ from nanochat.plan import Plan
 from nanochat.results.report import refresh_report
 from nanochat.store.attempt import Attempt, attempt_info
 from nanochat.store.locations import bucket_opener
-from nanochat.store.records import CheckpointMeta, RunRecord
-from nanochat.store.run import EVALUATIONS, MODELS, Run
+from nanochat.store.records import CheckpointMeta
+from nanochat.store.run import EVALUATIONS, MODELS
 from nanochat.text.template_probe import template_probe
 from nanochat.text.tokenizer import Tokenizer
 from nanochat.tracking.tracker import Tracker
@@ -173,21 +173,24 @@ def _validation_rows(
     text = replace(
         text, text_column=request.text_column or text.text_column, encoding=request.encoding or text.encoding
     )
+    store, open_bucket = loaded.run.store, bucket_opener(execution)
     parent = meta["record"].get("parent") if "record" in meta else None
-    seen = parent.get("trained", []) if parent else []
+    seen = [] if not parent else ancestors_texts(meta["record"], store) if named else parent.get("trained", [])
     if named and "record" in meta and "rows_sha256" in data and not meta.get("chat"):
         seen = [*seen, f"{meta['record'].get('source', '')}-{rule}"]
+    by_position = rule == BY_POSITION and not request.val_data
     if text.val_data:
-        reading = Reading(TextColumn(text.text_column), text.encoding)
-        split = find_validation(text.val_data, reading, bucket_opener(execution))[1]
+        reading = Reading(TextColumn(text.text_column), text.encoding, by_position)
+        split = find_validation(text.val_data, reading, open_bucket)[1]
+        split = split.by_position() if by_position else split
     else:
-        source = find_source(text, Plan(**meta["plan"]).tokens if "plan" in meta else 0, bucket_opener(execution))
-        source = source.by_position() if rule == BY_POSITION else source
+        source = find_source(text, Plan(**meta["plan"]).tokens if "plan" in meta else 0, open_bucket, by_position)
         split, seen = source.validation, source.must_avoid(seen)
-    unknown = _hash_training_texts(seen, loaded, execution, progress) if named else set()
+    records = lineage(meta["record"], store) if "record" in meta else iter(())
+    unknown = hash_texts(seen, records, Trained(store), open_bucket, progress) if named else set()
 
     as_in_training = not (named or request.eval_tokens)
-    cache = Cache(loaded.run.store, recorded=data if as_in_training else {})
+    cache = Cache(store, recorded=data if as_in_training else {})
     rows = prepare_validation(split, loaded.tokenizer, context, count, progress, cache, seen)
     if as_in_training and data.get("val_rows_sha256") not in (None, rows.sha256):
         raise UserError(
@@ -195,32 +198,3 @@ def _validation_rows(
             f"compare. Restore it, or name it with {'--val-data' if text.val_data else '--data'} to score it anyway."
         )
     return rows, not unknown or rows.sha256 == data.get("val_rows_sha256")
-
-
-def _hash_training_texts(names: list[str], loaded: LoadedModel, execution: Execution, progress: Progress) -> set[str]:
-    """Shards are hashed only when first needed. Returns the names of those that are no longer in place."""
-    keys = Trained(loaded.run.store)
-    # The published sets keep upstream's split, and an import never knew its text.
-    missing = {
-        name for name in names if not (name.endswith(PUBLISHED) or name.startswith("imported") or keys.has(name))
-    }
-    for record in _lineage(loaded) if missing else ():
-        if any(name.startswith(f"{record.get('source')}-") for name in missing):
-            with suppress(UserError), one_process_at_a_time():
-                experiment: Experiment = read_fields(Experiment, record["experiment"])
-                source = find_source(experiment, Plan(**record["plan"]).tokens, bucket_opener(execution))
-                source = source if source.trained in missing else source.by_position()
-                if source.trained in missing:
-                    keep_trained(source, keys, progress)
-                    missing.remove(source.trained)
-    return missing
-
-
-def _lineage(loaded: LoadedModel) -> Iterator[RunRecord]:
-    """The model's run and its ancestors, as far as the store still has them."""
-    yield (record := loaded.meta["record"])
-    while parent := record.get("parent"):
-        history = Run(loaded.run.store, parent["name"]).read()
-        if not history or history.record["id"] != parent["id"]:
-            return
-        yield (record := history.record)

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import shlex
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,7 +14,9 @@ from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from nanochat.config import home, user_path
-from nanochat.data.readers import RECORD_FORMATS, TEXT, Reading, format_of
+from nanochat.data.readers import ARROW, RECORD_FORMATS, TEXT, Reading, format_of, read_records
+from nanochat.data.readers.columns import TextColumn
+from nanochat.data.readers.text_file import Notes
 from nanochat.errors import StoreUnavailable, UserError
 from nanochat.store.run import ATTEMPTS
 from nanochat.store.storage import LocalStore, file_sha256, fingerprint, locked, retry
@@ -106,7 +108,9 @@ def list_files(location: str, flag: str, reading: Reading, open_bucket: OpenBuck
         raise UserError(f"{flag} {location} has no file of a known format{shown}. Use {known}.")
     if is_folder:
         files = {name: file for name, file in files.items() if not _ABOUT_THE_DATA.fullmatch(name)} or files
-        if reading.column.takes_text_files:
+        if reading.column.takes_text_files and reading.literal:
+            files = _without_side_files(files, reading)
+        elif reading.column.takes_text_files:
             _refuse_mixed(list(files.values()), flag, location)
     if left_out := [name for name in found if name not in files]:
         level = logging.INFO if all(map(_ABOUT_THE_DATA.fullmatch, left_out)) else logging.WARNING
@@ -155,6 +159,28 @@ def _refuse_mixed(files: list[File], flag: str, folder: str) -> None:
             f"{flag} {folder} holds files of different kinds, such as {' and '.join(names)}. Choose among them with "
             f"a glob, such as {shlex.quote(within + pattern)}, or take all with {shlex.quote(within + '*')}."
         )
+
+
+def _without_side_files(files: dict[str, File], reading: Reading) -> dict[str, File]:
+    """The runs that were split by position left out notes beside tables, small tables of labels, and Arrow copies."""
+    sizes, largest = Counter[str | None](), max(file.size for file in files.values())
+    for name, file in files.items():
+        sizes[format_of(name)] += file.size
+
+    def counts(file: File) -> bool:
+        if (kind := format_of(file.name)) == TEXT:
+            return 20 * sizes[TEXT] >= sizes.total()
+        if file.size >= 2**24 or (kind == sizes.most_common(1)[0][0] and 20 * file.size >= largest):
+            return True
+        file.fetch()
+        try:
+            records = read_records(file.path, file.name, reading, Notes())
+            return any(len(text) > 16 for _, text in TextColumn(reading.column.given).texts(records, file.name))
+        except UserError:
+            return False
+
+    files = {name: file for name, file in files.items() if counts(file)}
+    return {name: file for name, file in files.items() if format_of(name) != ARROW} or files
 
 
 def files_under(folder: Path) -> dict[str, File]:

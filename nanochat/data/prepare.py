@@ -20,6 +20,7 @@ from nanochat.data.corpus import CorpusSplit
 from nanochat.data.holdout import BY_CONTENT, Split, Trained
 from nanochat.data.readers.tables import GROUP_DOCUMENTS
 from nanochat.data.rows import Rows
+from nanochat.data.shards import Shards
 from nanochat.data.sources import Source, is_local
 from nanochat.data.unseen import Unseen, trained_keys
 from nanochat.errors import UserError
@@ -143,7 +144,8 @@ def _check_size(tokens: int, context: int, plan: Plan) -> None:
 def keep_trained(source: Source, trained: Trained, progress: Progress) -> None:
     if not trained.has(source.trained):
         source.train.fetch(progress)
-        cleared_of = source.validation.identity if source.rule == BY_CONTENT else None
+        is_cleared = source.rule == BY_CONTENT and not (isinstance(source.train, Shards) and source.train.own_last)
+        cleared_of = source.validation.identity if is_cleared else None
         trained.keep(source.trained, trained_keys(source.train), cleared_of)
 
 

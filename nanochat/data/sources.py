@@ -56,7 +56,7 @@ class Source:
     def by_position(self) -> "Source":
         """As the runs that were split by position have it. They trained on files of any name."""
         if self.literal:
-            return self.literal().by_position()
+            return self.literal()
         return replace(self, train=self.train.by_position(), validation=self.validation.by_position(), rule=BY_POSITION)
 
     def packing(self, experiment: Experiment) -> str:
@@ -69,11 +69,14 @@ class Source:
 
 
 def find_source(
-    experiment: Experiment, tokens: int, open_bucket: OpenBucket | None = None, literal: bool = False
+    experiment: Experiment, tokens: int, open_bucket: OpenBucket | None = None, by_position: bool = False
 ) -> Source:
-    """Check the settings and list what they name, for a run of so many tokens. The text is not read yet."""
+    """Check the settings and list what they name, for a run of so many tokens. The text is not read yet.
+
+    `by_position` is for a stored run that was split so.
+    """
     data, shards = experiment.data, experiment.num_data_shards
-    reading = Reading(TextColumn(experiment.text_column), experiment.encoding)
+    reading = Reading(TextColumn(experiment.text_column), experiment.encoding, by_position)
     given = experiment.val_data
     val_data, held, val_files = find_validation(given, reading, open_bucket) if given else (None, None, [])
     held_name = val_data
@@ -88,15 +91,17 @@ def find_source(
         source = _of_corpus(_streamed(stream, shards, not held), f"up to {shards * SHARD_CHARS:,} characters")
     else:
         listing, taken = list_files(data, "--data", reading, open_bucket), {_address(file) for file in val_files}
-        files, marked = (listing.files, []) if literal else by_name(listing.files, listing.location)
+        files, marked = (listing.files, []) if by_position else by_name(listing.files, listing.location)
         if not (files := [file for file in files if _address(file) not in taken]):
             raise UserError("--val-data takes all the files of --data. Give it other text, or leave it out.")
         if marked and not held:
             held_name, held = some_of([file.name for file in marked]), _all_of(marked, listing.location, reading)
         source = _of_files(files, listing.location, shards, reading, not held)
 
-    again = None if literal else partial(find_source, experiment, tokens, open_bucket, True)
-    return _validating_on(held, held_name, replace(source, val_data=val_data, literal=again))
+    source = _validating_on(held, held_name, replace(source, val_data=val_data))
+    if by_position:
+        return source.by_position()
+    return replace(source, literal=partial(find_source, experiment, tokens, open_bucket, True))
 
 
 def _validating_on(held: Split | None, name: str | None, source: Source) -> Source:
@@ -111,10 +116,8 @@ def _validating_on(held: Split | None, name: str | None, source: Source) -> Sour
             train = CorpusSplit(replace(train.corpus, held=held), TRAIN)
         elif isinstance(train, Shards):
             train = replace(train, held=held, own_last=own_last)
-    description, rule = (
-        f"{source.description}, validating on {name or 'a part of it'}",
-        PUBLISHED if published else BY_CONTENT,
-    )
+    description = f"{source.description}, validating on {name or 'a part of it'}"
+    rule = PUBLISHED if published else BY_CONTENT
     return replace(source, description=description, train=train, validation=held or source.validation, rule=rule)
 
 

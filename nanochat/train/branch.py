@@ -19,6 +19,7 @@ from nanochat.config import (
     read_fields,
     user_path,
 )
+from nanochat.data.ancestors import ancestors_texts, hash_texts, lineage
 from nanochat.data.cache import no_progress
 from nanochat.data.holdout import BY_POSITION, PUBLISHED, Trained, split_rule
 from nanochat.data.prepare import keep_trained, one_process_at_a_time
@@ -114,11 +115,11 @@ def _parents_text(
 ) -> Source | None:
     """The text that this checkpoint was trained on, if the branch's --data has it; without one, if it is in place."""
     before: Experiment = read_fields(Experiment, meta["experiment"])
+    by_position = split_rule(meta["experiment"], meta["data"]) == BY_POSITION
 
     def candidates(experiment: Experiment) -> Iterator[Source]:
         with suppress(UserError):  # what is wrong with the branch's own text is said later
-            text = find_source(experiment, Plan(**meta["plan"]).tokens, bucket_opener(execution))
-            yield (text := text.by_position() if split_rule(meta["experiment"], meta["data"]) == BY_POSITION else text)
+            yield (text := find_source(experiment, Plan(**meta["plan"]).tokens, bucket_opener(execution), by_position))
             if isinstance(shards := text.train, Shards) and type(shards) is Shards:  # more of them may have come
                 for count in range(1, len(shards.files)):
                     yield replace(text, train=replace(shards, files=shards.files[:count]))
@@ -151,6 +152,9 @@ def make_branch_job(experiment: Experiment, execution: Execution, ranks: Ranks) 
                 keep_trained(text, trained, no_progress)
     if rule == BY_POSITION and made.first_step and (older := made.split_by_position()).source.identity == identity:
         return older  # it goes on with its parent's rows
+    records = lineage(meta["record"], origin.checkpoint.store) if "record" in meta else iter(())
+    if hash_texts(own.must_avoid(origin.trained), records, trained, bucket_opener(execution), no_progress):
+        log.warning("An ancestor's training text is not in place, so any of it in the validation text stays there.")
     return made
 
 
@@ -197,8 +201,8 @@ def origin_at(name: str, store: str | None, check: bool, mix_code: bool = False)
     if not matches:
         parent["other_code"] = True
     record = history.record if history else meta.get("record")
-    if record and "parent" in record:
-        parent["trained"] += record["parent"].get("trained", [])
+    if record:
+        parent["trained"] += ancestors_texts(record, source.store)
     if history:
         summary, older = summarize(history), history.record.get("parent")
         spent = {point.name: point.value for point in new_points(history, {}) if point.step <= meta["step"]}

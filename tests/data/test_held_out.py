@@ -1,10 +1,12 @@
 """What is held out is never trained on."""
 
+import os
 import random
 import shutil
 import subprocess
 import sys
 import textwrap
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -224,7 +226,7 @@ def test_a_split_column_gives_each_row_its_side(kind):
             found(save(rows[9:], kind, Path("none")))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(30))
 def test_no_held_out_item_is_among_the_training_ones(seed, monkeypatch):
     monkeypatch.setattr("nanochat.data.passages.PASSAGE_CHARS", 300)
     rng = random.Random(seed)
@@ -319,12 +321,53 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
-@pytest.mark.slow
-def test_runs_that_were_split_by_position_resume_on_their_rows_and_are_not_compared_with_new_ones(cli, home):
-    archive = subprocess.run(["git", "archive", LAST_RELEASE, "nanochat", "costs"], cwd=ROOT, capture_output=True)
+@pytest.fixture
+def release():
+    """Its code, in the folder `old`."""
+    names = ["nanochat", "costs", "pyproject.toml"]
+    archive = subprocess.run(["git", "archive", LAST_RELEASE, *names], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the repository's history")
     Path("old").mkdir(), subprocess.run(["tar", "x"], cwd="old", input=archive.stdout, check=True)
+
+
+def test_what_stored_code_needs_is_still_installed_with_the_project(release):
+    def needs(folder):
+        listed = tomllib.loads((folder / "pyproject.toml").read_text())["project"]["dependencies"]
+        return {each.partition("==")[0] for each in listed}
+
+    assert needs(Path("old")) <= needs(ROOT)
+
+
+@pytest.mark.slow
+def test_what_older_runs_trained_on_is_left_out_for_their_descendants_whatever_lies_beside_it(cli, release):
+    folder = write(Path("set/a.jsonl").absolute(), saved("jsonl", texts("a", 300))).parent
+    write(folder / "notes.txt", "From the archive."), write(folder / "labels.csv", "id,label\n1,good\n")
+    other = write(Path("b.jsonl").absolute(), saved("jsonl", texts("b", 300)))
+    write(Path("mixed.jsonl"), saved("jsonl", texts("a", 300) + texts("v", 9)))
+    cli.settings |= {"eval_tokens": 10**5, "num_iterations": 2}
+    for given in ({"data": folder, "run_name": "base"}, {"data": other, "run_name": "branch", "from": "base"}):
+        subprocess.run(
+            [sys.executable, "-m", "nanochat", "train", *flags(cli.settings | given)],
+            cwd="old",
+            check=True,
+            env=os.environ | {"PYTHONPATH": "."},
+        )
+
+    def score(model, *more):
+        return cli("eval", "--json", "--model", model, "--what", "bpb", "--tracking", 0, "--dtype", "float32", *more)
+
+    everything = len("".join(texts("a", 300))) // 8  # fewer tokens than it has
+    assert score("branch", "--val-data", "mixed.jsonl").json["tokens"] < everything / 2
+    for name in ("base", "branch"):
+        assert score(name).json["val_bpb"] == pytest.approx(cli.show(name)["val_bpb"])
+    shutil.rmtree(Path(os.environ["NANOCHAT_HOME"]) / "trained")
+    child = cli.train(run_name="child", data=other, val_data="mixed.jsonl", num_iterations=4, **{"from": "branch"}).json
+    assert child["data"]["val_rows"] * cli.settings["max_seq_len"] < everything / 2
+
+
+@pytest.mark.slow
+def test_runs_that_were_split_by_position_resume_on_their_rows_and_are_not_compared_with_new_ones(cli, home, release):
     books = ["\n".join(texts(name, 99)) + "<|endoftext|>The end." for name in "abc"]
     text = write(Path("set/books.jsonl").absolute(), saved("jsonl", books * 2)).parent
     write(text / "dev.jsonl", saved("jsonl", texts("v", 9)))
