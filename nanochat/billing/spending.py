@@ -46,7 +46,7 @@ class Book:
     """One version of the store's budget."""
 
     limit_usd: float | None = None
-    removed_usd: float = 0.0  # what deleted runs had cost
+    removed_usd: float = 0.0  # what no run holds: deleted runs, and idle workers
     holds: dict[str, Hold] = field(default_factory=dict)
 
     def spent(self, runs: list[Summary]) -> float:

@@ -42,7 +42,8 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     if execution.eval_every < 0:
         raise UserError("A search ranks its trials by val_bpb. Leave out --eval-every -1.")
     space = dict(_axis(axis, options["flags"]) for text in arguments.search for axis in text.split(";"))
-    name = arguments.name or f"tune-{fingerprint(asdict(experiment), sorted(space), training_sha256())[:6]}"
+    derived = fingerprint(asdict(experiment), execution.dtype, execution.fp8, sorted(space.items()), training_sha256())
+    name = arguments.name or f"tune-{derived[:6]}"
     from nanochat.study.plan import Search
     from nanochat.study.sweep import Options, tune
 

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, object]:
     from nanochat.study.plan import Plan
     from nanochat.study.warm_process import WarmProcess
-    from nanochat.study.worker import Worker
+    from nanochat.study.worker import Idle, Worker
 
     given = vars(arguments)
     if not (JOB_VARIABLE in os.environ and given.get("run_name")):
@@ -31,6 +31,6 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     plan = Plan.read(store, given["run_name"], os.environ[JOB_VARIABLE])
     process = WarmProcess(store, plan.name, as_flags({k: given[k] for k in _OF_THE_MACHINE if k in given}), {}, None)
     with arguments.stop.on_signals():
-        Worker(plan, index, store, arguments.stop, terminal, process).work(on_own_vm=True)
+        Worker(plan, index, store, arguments.stop, terminal, process, Idle()).work(on_own_vm=True)
     arguments.stop.check()
     return {"name": plan.name, "worker": index}

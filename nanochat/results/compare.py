@@ -243,7 +243,7 @@ def _execution(run: Summary) -> Settings:
         return {}
     attempt, choices = trained_attempts(run)[-1]
     used = {name: choices.get(name) for name in ("hardware", "processes", "compile", "cuda_graphs")}
-    return used | {name: attempt["execution"][name] for name in ("attention", "device_batch_size")}
+    return used | {name: attempt["execution"].get(name) for name in ("attention", "kernels", "device_batch_size")}
 
 
 def _val_rows(run: Summary) -> str | None:

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from nanochat.billing.spending import read_book, release
+from nanochat.config import home
 from nanochat.errors import Interrupted, RunFailed, UserError
 from nanochat.results.summary import run_status
 from nanochat.results.sweeps import SWEEPS
@@ -20,6 +21,7 @@ from nanochat.store.storage import Store
 from nanochat.tracking.terminal import Terminal
 
 ASK_SKYPILOT_EVERY_S = 15  # each question goes to the controller, by SSH
+LAUNCHED_HERE = "launched"  # in the home folder, a file for each job
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,7 @@ def follow(run: Run, terminal: Terminal) -> None:
             _close(run, history)
             raise RunFailed(f"{run.name} is {status}, and nothing will resume it. {job}")
         elif (launched or relaunched) and time.monotonic() > asked + ASK_SKYPILOT_EVERY_S:
-            job, asked = _job_of(run, None if launched else history, _jobs_if_known()), time.monotonic()
+            job, asked = _job_of(run, None if launched else history, _jobs_if_known(run)), time.monotonic()
         if said != (status, job) and status != "running" and not (job and job.has_ended):
             terminal.say(f"{run.name} is {status}. {job or 'Waiting for an attempt.'} Ctrl-C leaves.")
         said = status, job
@@ -79,7 +81,7 @@ def close_ended_jobs(store: Store) -> None:
     """Frees the money that is set aside for jobs which ended without a word to the store."""
     held = [(Run(store, name), hold.job) for name, hold in read_book(store).holds.items() if hold.job]
     submitted = [run for run, job in held if job in requests.launched_jobs(run)]
-    jobs = _jobs_if_known() if submitted else []
+    jobs = _jobs_if_known(*submitted) if submitted else []
     for run in submitted:
         if (named := _named(run.name, jobs)) and all(job.has_ended for job in named):
             _close(run, run.read())
@@ -122,13 +124,16 @@ def _close(run: Run, history: History | None) -> None:
     release(run.store, run.name)
 
 
-def _jobs_if_known() -> list[SkyJob]:
-    """This machine need not be the one that launched them."""
+def _jobs_if_known(*runs: Run) -> list[SkyJob]:
+    """This machine need not be the one that launched them. Its controller stops only once its own jobs have ended."""
     try:
-        return skypilot.jobs() if skypilot.program() else []
+        if (jobs := skypilot.jobs() if skypilot.program() else []) is not None:
+            return jobs
     except RunFailed as error:
         log.warning("%s", error)
         return []
+    ours = (run for run in runs if any((home() / LAUNCHED_HERE / job).exists() for job in requests.launched_jobs(run)))
+    return [SkyJob(0, skypilot.job_name(run.name), skypilot.ENDED, "") for run in ours]
 
 
 def _job_of(run: Run, history: History | None, jobs: list[SkyJob]) -> SkyJob | None:

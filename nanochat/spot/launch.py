@@ -10,8 +10,8 @@ from typing import Any
 from costs.budget import Budget
 from costs.transfer import NOT_METERED
 from nanochat.billing.pricing import Rates
-from nanochat.billing.spending import Hold, known_cost, release, reserve
-from nanochat.config import Execution
+from nanochat.billing.spending import Hold, known_cost, read_book, release, reserve
+from nanochat.config import home
 from nanochat.errors import EXIT_USAGE, Exit, RunFailed, UserError
 from nanochat.results.tables import dollars, duration
 from nanochat.spot import credentials, follow, skypilot
@@ -22,6 +22,7 @@ from nanochat.stop import Stop, clock
 from nanochat.store import requests
 from nanochat.store.provenance import COMMIT_VARIABLE, code_version
 from nanochat.store.run import Run
+from nanochat.store.storage import LocalStore
 from nanochat.tracking.printouts import print_quotes
 from nanochat.tracking.terminal import Terminal
 from nanochat.train.settings import Point
@@ -51,7 +52,7 @@ def launch(
     preflight = Preflight(task, points, may_upload, batch)
     launches, preparation, job = [preflight.check(point) for point in points], None, None
     name, store = batch.name if batch else launches[0].point.name, preflight.store
-    if store and not preflight.problems and not _is_in_hand(name, None if batch else launches[0], terminal):
+    if store and not preflight.problems and not _is_in_hand(name, launches[0], preflight, terminal):
         launches, preparation = plan_preparation(launches, preflight, prepare)
         follow.close_ended_jobs(store)
         with preflight.noting():
@@ -98,11 +99,14 @@ def launch(
     return result | {"jobs": follow.report_start(store, name, sys.stdin.isatty(), stop, terminal)}
 
 
-def _is_in_hand(name: str, single: Launch | None, terminal: Terminal) -> bool:
-    before, execution = (single.before, single.point.execution) if single else (None, Execution())
+def _is_in_hand(name: str, first: Launch, preflight: Preflight, terminal: Terminal) -> bool:
+    batch, store = preflight.batch, preflight.store
+    before, execution = None if batch else first.before, first.point.execution
     if before and before["status"] in ("finished", "running"):
         terminal.say(f"{name} is {before['status']} already.")
-    elif live := [job for job in skypilot.jobs() if job.name == skypilot.job_name(name) and not job.has_ended]:
+    elif live := [job for job in skypilot.jobs() or [] if job.name == skypilot.job_name(name) and not job.has_ended]:
+        if batch and store and (hold := read_book(store).holds.get(name)) and set(batch.patterns) - set(hold.runs):
+            raise UserError(f"{name} has a job already, which trains other runs. Give another --name, or let it end.")
         terminal.say(f"{name} has a job already. {' '.join(map(str, live))}")  # a second would fight it
     elif before and (
         passed := Budget(execution.max_dollars, execution.max_hours).passed(before["cost_usd"], before["wall_s"])
@@ -136,6 +140,8 @@ def _job(name: str, launches: list[Launch], preflight: Preflight) -> Job:
     spent, quote, cloud = known_cost(before), _quote(launches), cloud_of(first.machines[0])
     if (cost := quote["cost_usd"]) is not None:
         budget, hours_s = Budget(limit, execution.max_hours), sum(run["wall_s"] for run in before) + quote["wall_s"]
+        if batch:
+            _check_a_run_can_finish(launches, batch, workers)
         if batch and limit is not None and limit < spent + cost:
             if limit < spent + cost / batch.runs:
                 raise UserError(
@@ -159,6 +165,15 @@ def _job(name: str, launches: list[Launch], preflight: Preflight) -> Job:
     limit_s = min(paid_s + 2 * _wait_s(task), max(task.seconds("JOB_LIMIT", "24h"), 1.25 * (quote["wall_s"] or 0)))
     credentials.check_lasts(cloud, preflight.key, SUBMIT_S + limit_s)
     return Job(name, batch.id if batch else requests.new_job(), patterns, limit, workers, limit_s)
+
+
+def _check_a_run_can_finish(launches: list[Launch], batch: Batch, workers: int) -> None:
+    """A limit for each run may be meant to cut off the dearest ones, but not all."""
+    cheapest = min(launches, key=lambda each: each.quotes[0]["cost_usd"])
+    quote, budget = cheapest.quotes[0], Budget(batch.max_dollars_per_run, cheapest.point.execution.max_hours)
+    if passed := budget.passed(quote["cost_usd"] / batch.runs, quote["wall_s"] * workers / batch.runs):
+        passed = passed.replace("--max-dollars", "--max-dollars-per-run")
+        raise UserError(f"Every run would stop unfinished, since the cheapest is quoted at {passed}. Raise the limit.")
 
 
 def _wait_s(task: Task) -> float:
@@ -221,3 +236,4 @@ def _submit(job: Job, launches: list[Launch], preflight: Preflight) -> None:
         release(store, job.name)
         raise
     requests.note_launch(Run(store, job.name), job.id)
+    LocalStore(home()).write(f"{follow.LAUNCHED_HERE}/{job.id}", b"")

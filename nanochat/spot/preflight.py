@@ -62,6 +62,7 @@ class Batch:
     runs: int
     workers: int
     max_dollars: float | None
+    max_dollars_per_run: float | None
     write_plan: Callable[[Store, list["Launch"], float | None, int], None]
 
 

@@ -19,6 +19,8 @@ _NOT_FOR_SKY = re.compile(
     "AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|ENDPOINT_URL_S3)|HF_TOKEN|NANOCHAT_(NOTIFY_URL|STORE_.*)|MLFLOW_TRACKING_.*"
 )
 
+ENDED = "ENDED"  # our word for a job whose controller has since stopped
+
 
 class SkyJob(NamedTuple):
     id: int
@@ -28,13 +30,15 @@ class SkyJob(NamedTuple):
 
     @property
     def has_ended(self) -> bool:
-        return self.status.startswith(("SUCCEEDED", "FAILED", "CANCELLED"))
+        return self.status.startswith(("SUCCEEDED", "FAILED", "CANCELLED", ENDED))
 
     @property
     def is_waiting(self) -> bool:
         return self.status in ("PENDING", "STARTING", "RECOVERING")
 
     def __str__(self) -> str:
+        if self.status == ENDED:
+            return "Its job has ended, and its controller has stopped. `sky jobs queue --refresh` says why."
         said = f"SkyPilot's job {self.id} is {self.status}" + (f": {self.reason.rstrip('.')}." if self.reason else ".")
         if self.status == "CANCELLED":
             said += " A job is cancelled when it finds no machine within WAIT_LIMIT, or outlives JOB_LIMIT."
@@ -88,11 +92,11 @@ def refresh_catalog() -> bool:
     return not _sky("gpus", "list", "H100").returncode
 
 
-def jobs() -> list[SkyJob]:
-    """Newest first. The store can say nothing of those that wait for a VM, or that failed before they trained."""
+def jobs() -> list[SkyJob] | None:
+    """Newest first; None if no controller is up. The store can say nothing of jobs that have yet to train."""
     done = _sky("jobs", "queue", "--all", "--verbose", "--output", "json")
-    if done.returncode and "No in-progress managed jobs" in done.stdout + done.stderr:  # no controller is up
-        return []
+    if done.returncode and "No in-progress managed jobs" in done.stdout + done.stderr:
+        return None
     try:
         rows = _last_json(done.stdout)
         found = [

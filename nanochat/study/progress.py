@@ -78,7 +78,9 @@ class Progress:
         return self.status(name) == "running"
 
     def others(self, worker: int) -> list[Claim]:
-        return [claim for name, claim in self.latest.items() if self.is_taken(name, worker)]
+        """Another grid may have the same name, and has its own money."""
+        own = self.latest if self.plan.search else {item.name for item in self.plan.items}
+        return [claim for name, claim in self.latest.items() if name in own and self.is_taken(name, worker)]
 
     def free_usd(self, worker: int) -> float:
         """What is neither spent nor given to another worker's run."""

@@ -95,9 +95,9 @@ def of_search(progress: Progress, terminal: Terminal) -> dict[str, Any]:
     val_bpb = search.score(progress, trials[winner])
     best = {"trial": winner, "settings": settings, "trial_val_bpb": val_bpb, "val_bpb": val_bpb, "command": command}
     verdict, comparison = "not confirmed" if winner else "baseline", None
-    if confirming and all(search.score(progress, item) for item in confirming):
+    if confirmed := search.confirmed(progress):
         terminal.say("\nThe winner and the baseline, on fresh seeds:", "bold")
-        print_comparison(comparison := compare([progress.runs[item.name] for item in confirming], None), terminal)
+        print_comparison(comparison := compare([progress.runs[item.name] for item in confirmed], None), terminal)
         best["val_bpb"], verdict = comparison["groups"][-1]["val_bpb"]["mean"], comparison["groups"][-1]["verdict"]
     terminal.say(f"\nThe best is trial {winner} ({verdict}):\n{command}", "bold")
     return result | {"best": best, "verdict": verdict, "comparison": comparison}
@@ -112,7 +112,7 @@ def ended(result: dict[str, Any], progress: Progress, store: Store, stop: Stop, 
     if progress.others(-1):  # another command's workers are at it
         return result
     failed = [each for each in result["results"] if each["status"] == "failed" and "-trial=" not in each["name"]]
-    if stop.reason:
+    if stop.reason and not stop.over_budget:
         code, error = EXIT_RESUMABLE, f"Interrupted ({stop.reason}). Run the same command to continue."
     elif requests.was_stopped(Run(store, plan.name), plan.id):
         code, error = EXIT_STOPPED, f"Stopped by {requests.STOP_COMMAND}. Run the same command to continue."

@@ -49,6 +49,14 @@ def confirming(progress: Progress) -> list[Item]:
     ]
 
 
+def confirmed(progress: Progress) -> list[Item]:
+    """The whole pairs among those, once there are two. To leave out a run that failed would flatter its side."""
+    runs = confirming(progress)
+    pairs = [pair for pair in zip(runs[::2], runs[1::2], strict=True) if all(score(progress, item) for item in pair)]
+    has_failed = any(progress.status(item.name) == "failed" for item in runs)
+    return [] if has_failed or len(pairs) < 2 else [item for pair in pairs for item in pair]
+
+
 def is_cut_short(progress: Progress) -> bool:
     """Whether there are trials left to try."""
     search = progress.plan.search

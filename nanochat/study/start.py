@@ -14,7 +14,7 @@ import torch
 from costs.ledger import total
 from nanochat.billing.estimate import estimate_run
 from nanochat.billing.pricing import find_billing
-from nanochat.billing.spending import CLAIM_S, Hold, read_book, release, reserve
+from nanochat.billing.spending import CLAIM_S, Hold, change_book, read_book, release, reserve
 from nanochat.config import Execution, as_flags, home, usable_cores
 from nanochat.data.prepare import check_local_text
 from nanochat.data.sources import find_source
@@ -37,7 +37,7 @@ from nanochat.store.source import Files, keep_source
 from nanochat.store.storage import Store
 from nanochat.study.plan import Plan
 from nanochat.study.warm_process import WarmProcess
-from nanochat.study.worker import Worker
+from nanochat.study.worker import Idle, Worker
 from nanochat.tracking.terminal import Terminal
 from nanochat.train.settings import Point
 
@@ -80,7 +80,8 @@ def on_spot(work: Work, task: Task, stop: Stop, terminal: Terminal, **switches: 
         items = [replace(item, flags=item.flags + changes.get(item.name, [])) for item in plan.items]
         work.write(store, replace(plan, items=items, max_dollars=max_dollars, workers=workers))
 
-    batch = Batch(plan.name, plan.id, work.names, work.run_count, plan.workers, plan.max_dollars, write_plan)
+    limits = plan.max_dollars, plan.max_dollars_per_run
+    batch = Batch(plan.name, plan.id, work.names, work.run_count, plan.workers, *limits, write_plan)
     return launch(work.points, task, stop, terminal, batch=batch, **switches)
 
 
@@ -100,15 +101,20 @@ def here(work: Work, stop: Stop, terminal: Terminal, *, yes: bool, only_check: b
         work.write(store, plan := replace(plan, max_dollars=max_dollars))
         requests.note_launch(Run(store, plan.name), plan.id)
         stop_with_launcher(stop)
-        priced = replace(execution, price_per_hour=price)
-        workers = [_worker(plan, index, gpus, priced, stop, terminal) for index in range(plan.workers)]
+        priced, idle = replace(execution, price_per_hour=price), Idle((price or 0) / plan.workers)
+        workers = [_worker(plan, index, gpus, priced, stop, terminal, idle) for index in range(plan.workers)]
         with stop.on_signals(), ThreadPoolExecutor(plan.workers) as pool, suppress(Interrupted):
             for done in [pool.submit(worker.work, on_own_vm=False) for worker in workers]:
                 done.result()
-    return {"quote": quote}
+        if idle.usd:
+            change_book(store, lambda book: replace(book, removed_usd=book.removed_usd + idle.usd))
+            terminal.say(f"Workers that waited for the others cost {dollars(idle.usd)}, besides the runs.")
+    return {"quote": quote, "idle_usd": idle.usd}
 
 
-def _worker(plan: Plan, index: int, gpus: list[str], execution: Execution, stop: Stop, terminal: Terminal) -> Worker:
+def _worker(
+    plan: Plan, index: int, gpus: list[str], execution: Execution, stop: Stop, terminal: Terminal, idle: Idle
+) -> Worker:
     """Several share this machine's cores and its price, and have a GPU and a log each."""
     store, flags, environment, log = open_store(execution.store, for_writing=True), [], {}, None
     if plan.workers > 1:
@@ -119,7 +125,7 @@ def _worker(plan: Plan, index: int, gpus: list[str], execution: Execution, stop:
             flags = as_flags({"price_per_hour": execution.price_per_hour / plan.workers})
         (log := home() / "logs" / f"{plan.name}-{index}.log").parent.mkdir(parents=True, exist_ok=True)
         terminal.say(f"Worker {index} prints to {log}.")
-    return Worker(plan, index, store, stop, terminal, WarmProcess(store, plan.name, flags, environment, log))
+    return Worker(plan, index, store, stop, terminal, WarmProcess(store, plan.name, flags, environment, log), idle)
 
 
 def _gpus(execution: Execution, workers: int) -> list[str]:

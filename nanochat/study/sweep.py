@@ -86,8 +86,8 @@ def tune(point: Point, wanted: Search, options: Options, stop: Stop, terminal: T
     store, known = _store_if_any(point, options)
     if store and point.name in known:
         _check_same_run(options, point, own, store)
-    if store and (before := planned_space(store, options.name)) and before.keys() != wanted.space.keys():
-        raise UserError(f"The search {options.name} is over {', '.join(before)}. Give another --name for a new one.")
+    if store and (before := planned_space(store, options.name)) and before != wanted.space:
+        raise UserError(f"The search {options.name} has other ranges or settings. Give another --name for a new one.")
     plan = options.plan([_item(point, first, own, options)], wanted)
     is_done = store and point.name in known and search.is_done(Progress.read(store, plan))
     confirming = wanted.run_count - wanted.trials
@@ -133,6 +133,11 @@ def _store_if_any(point: Point, options: Options) -> tuple[Store | None, dict[st
 
 def _check_same_run(options: Options, point: Point, version: Version, store: Store) -> None:
     _check_same_code(options.name, point, version, store)
+    attempts = Run(store, point.name).history().attempts
+    for name in ("dtype", "fp8"):  # they may change when one run resumes, but not between the rows of a table
+        used = [each.info["execution"].get(name) for each in attempts if each.last("checkpoint")]
+        if used and used[-1] != getattr(point.execution, name):
+            raise UserError(f"{point.name} was trained with --{name} {used[-1]}. Give that again, or another --name.")
     if version.ref == OWN_CODE:  # another version checks for itself, with its own defaults
         record, plan = Run(store, point.name).history().record, make_plan(point.experiment)
         source = find_source(point.experiment, plan.tokens, bucket_opener(point.execution))

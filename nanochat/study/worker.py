@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -9,7 +10,7 @@ from dataclasses import replace
 from nanochat.billing.machine import SINCE_VARIABLE
 from nanochat.billing.spending import release
 from nanochat.config import as_flags
-from nanochat.errors import EXIT_RESUMABLE, EXIT_STOPPED
+from nanochat.errors import EXIT_RESUMABLE, EXIT_STOPPED, BudgetReached
 from nanochat.results.tables import dollars, figure
 from nanochat.stop import Stop, clock
 from nanochat.store import requests
@@ -26,19 +27,30 @@ WATCH_EVERY_S = 3.0
 MOST_TRIES = 5  # at one run, in a row, with nothing new saved
 
 
+class Idle:
+    """What the workers of one machine cost while they wait for each other. No run's bill has it."""
+
+    def __init__(self, price_per_hour: float = 0.0) -> None:
+        self.usd, self._price, self._lock = 0.0, price_per_hour, threading.Lock()
+
+    def add(self, seconds: float) -> None:
+        with self._lock:
+            self.usd += self._price * seconds / 3600
+
+
 class Worker:
     def __init__(
-        self, plan: Plan, index: int, store: Store, stop: Stop, terminal: Terminal, process: WarmProcess
+        self, plan: Plan, index: int, store: Store, stop: Stop, terminal: Terminal, process: WarmProcess, idle: Idle
     ) -> None:
         self._plan, self._index, self._store, self._stop, self._terminal = plan, index, store, stop, terminal
-        self._process, self._claims = process, Claims(store, plan.name)
+        self._process, self._claims, self._idle = process, Claims(store, plan.name), idle
         self._billed_until: float | None = None  # so that the time between two runs is counted, and only once
 
     def work(self, on_own_vm: bool) -> None:
         """On a VM of its own, it neither waits for others nor outlives a preemption notice."""
         with closing(self._process):
             while not self._is_stopped():
-                progress = self._progress()
+                began, progress = clock.now(), self._progress()
                 if claim := self._take(progress):
                     was_interrupted = self._claims.append(claim) and self._train(claim) == EXIT_RESUMABLE
                     if was_interrupted and on_own_vm and not self._is_stopped():  # which asks for another VM
@@ -49,12 +61,16 @@ class Worker:
                     return
                 elif on_own_vm:
                     return
+                elif self._idle.usd and progress.spent >= (progress.plan.max_dollars or math.inf):
+                    self._stop.request("--max-dollars, with the time of idle workers", BudgetReached)
                 else:  # another's run may leave money, or lead to more work
                     time.sleep(WATCH_EVERY_S / 6)
+                    self._idle.add(clock.now() - began)
                     self._billed_until = None
 
     def _progress(self) -> Progress:
-        return Progress.read(self._store, self._plan, self._claims)
+        limit = self._plan.max_dollars and max(self._plan.max_dollars - self._idle.usd, 1e-9)
+        return Progress.read(self._store, replace(self._plan, max_dollars=limit), self._claims)
 
     def _is_stopped(self) -> bool:
         return bool(self._stop.reason) or requests.was_stopped(Run(self._store, self._plan.name), self._plan.id)

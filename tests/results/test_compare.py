@@ -88,6 +88,13 @@ def test_one_seed_run_in_two_ways_gives_two_groups(cli):
     assert list(by_label(cli("compare", "--json").json, "runs")) == ["device_batch_size=1", "device_batch_size=2"]
 
 
+def test_runs_with_and_without_the_fused_kernels_are_two_groups(group):
+    runs = group("fused", [1.0]) + group("plain", [1.0])
+    for run, kernels in zip(runs, (True, False), strict=True):
+        run["attempts"][0]["execution"]["kernels"] = kernels
+    assert len(compare(runs, None)["groups"]) == 2
+
+
 def test_seeds_are_paired_and_the_verdict_gives_its_interval_its_compute_and_the_seeds_that_it_lacks(group):
     base, gains = [1.0, 1.03, 0.97, 1.05], [-0.010, -0.012, -0.009, -0.011]
     runs = group("a", base) + group("b", [a + b for a, b in zip(base, gains, strict=True)], depth=3)

@@ -22,6 +22,8 @@ if words[0] == "check":
     print("Checking...")
     print(json.dumps({"default": {cloud: ["compute"] for cloud in os.environ["TEST_CLOUDS"].split()}}, indent=1))
 elif words[1] == "queue":
+    if state["status"] == "asleep":
+        sys.exit("No in-progress managed jobs.")
     print(json.dumps([{"job_id": n, "job_name": call["name"]} | state for n, call in enumerate(calls, 1)], indent=1))
 elif words[1] == "cancel":
     (folder / "state").write_text(json.dumps({"status": "CANCELLED"}))

@@ -168,6 +168,7 @@ def test_a_sweep_is_checked_like_a_launch_and_its_workers_are_one_launch_with_on
     tiny += "--seeds", "0,1"
     launched = cli(*tiny, "--max-dollars", 5, "--price-per-hour", 1).json
     assert len(launched["started"]) == 2 and cli(*tiny, "--max-dollars", 5).json["started"] == []
+    assert cli(*tiny, "--max-dollars", 5, "--seeds", "2,3").refused("other runs", "--name")
     (call,) = sky.calls()
     assert call["words"][call["words"].index("--num-jobs") + 1] == "2" and call["envs"]["COMMAND"] == "work"
     assert cli("budget", "--json", "--store", cli.settings["store"]).json["committed_usd"] == 5

@@ -118,6 +118,24 @@ def test_launch_and_follow_give_skypilots_state_and_end_with_the_job(cli, sky, m
     assert status in followed.err and (more or "WAIT_LIMIT") in followed.err
 
 
+def test_a_controller_that_has_stopped_ends_the_jobs_of_this_machine_and_no_others(cli, sky, budget, monkeypatch):
+    for name in ("a", "b"):
+        sky.launch("--yes", "--run-name", name, "--max-dollars", 5)
+    sky.says("asleep")
+    with monkeypatch.context() as patch:
+        patch.setenv("NANOCHAT_HOME", "another-laptop")
+        assert budget()["committed_usd"] == 10
+    monkeypatch.setattr("nanochat.store.locations.WATCH_EVERY_S", 0)
+    assert "sky jobs queue --refresh" in cli("show", "a", "--follow", "--store", cli.settings["store"]).err
+    assert budget()["committed_usd"] == 0
+
+
+@pytest.mark.parametrize("limit", ["--max-dollars-per-run", "--max-hours"])
+def test_a_sweep_none_of_whose_runs_could_finish_is_refused(cli, sky, limit):
+    sweep = ("sweep", "--sky", ROOT / "sky/h100_spot.yaml", "--store", cli.settings["store"], "--yes")
+    assert cli(*sweep, limit, 0.1).refused("unfinished") and not sky.calls()
+
+
 def test_follow_ends_with_a_job_that_was_started_by_hand(cli, sky, monkeypatch):
     sky.launch("--yes", "--run-name", "any")
     sky.says("FAILED")

@@ -38,6 +38,12 @@ def test_a_run_that_the_rest_cannot_pay_for_is_not_started_but_a_boot_is_not_pai
     assert progress(1.9, 1, (0, 1.9, "finished", "finished", 1, 0.8)).next_of(ITEMS, 0)
 
 
+def test_the_runs_of_another_grid_under_the_same_name_take_none_of_the_money():
+    both = progress(1, 1)
+    both.claims.append(Claim(Item("s-lr=1", {}, [], "", "", 1), "other", 0, {}, clock.now(), 0, 0, 1))
+    assert both.next_of(ITEMS, 0) == (ITEMS[0], 1) and not both.others(-1)
+
+
 def test_a_run_that_has_just_failed_is_not_taken_and_one_whose_machine_has_gone_is():
     assert progress(None, 2, (0, None, "", "failed", 1)).next_of(ITEMS, 1)[0] == ITEMS[1]
     assert progress(None, 2, (0, None, "", "interrupted", 1)).next_of(ITEMS, 1)[0] == ITEMS[0]

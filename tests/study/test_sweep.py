@@ -139,6 +139,17 @@ def test_two_workers_keep_one_budget_through_a_kill(cli, command):
     )
 
 
+def test_a_workers_idle_share_of_this_machine_counts_against_the_limits(cli):
+    cli("budget", 100)
+    priced = words(cli, "--vary", "num_iterations=1,8", "--seeds", 0, "--workers", 2, "--price-per-hour", 3600)
+    dear = "from nanochat.study.worker import Idle; Idle.add = lambda self, seconds: setattr(self, 'usd', 70.0)"
+    process = cli.spawn(*NANOCHAT, *priced, "--max-dollars", 70, hold_at=2, prelude=dear)
+    assert process.exits_with(3)
+    result = json.loads(process.output.splitlines()[-1])
+    assert result["idle_usd"] == 70 and sorted(result["runs"].values()) == ["finished", "interrupted"]
+    assert cli("budget", "--json").json["spent_usd"] == pytest.approx(70 + result["cost_usd"])
+
+
 def test_one_pattern_stops_a_sweep_and_the_same_command_finishes_it(cli):
     eager = "from nanochat.study import worker; worker.WATCH_EVERY_S = 0.1"
     process = cli.spawn(*NANOCHAT, *words(cli, "--seeds", "0,1"), hold_at=2, prelude=eager)

@@ -55,6 +55,27 @@ def test_a_bad_space_is_refused(cli, axis, said):
     assert result.refused(said) and json.loads(result.out)["exit_code"] == 2
 
 
+def test_a_search_is_never_answered_with_one_over_other_ranges_or_in_another_precision(cli, monkeypatch):
+    def stopped_early(*more, name=("--name", "t")):
+        return cli("tune", *name, "--yes", "--json", *flags(cli.settings | {"run_name": None}), *more)
+
+    monkeypatch.setattr("nanochat.study.worker.Worker.work", lambda *_, **__: None)
+    asked = [["matrix_lr=0.01:0.05"], ["matrix_lr=0.1:0.5"], ["matrix_lr=0.01:0.05", "--dtype", "bfloat16"]]
+    assert len({json.loads(stopped_early("--search", *more, name=()).out)["name"] for more in asked}) == 3
+    cli.train(run_name="t-trial=0-seed=0"), stopped_early("--search", *asked[0])
+    assert stopped_early("--search", *asked[1]).refused("--name")
+    assert stopped_early("--search", *asked[2]).refused("--dtype", "--name")
+
+
+def test_two_whole_pairs_give_a_verdict_unless_another_has_failed():
+    progress = simulated(lambda settings: 2 - settings["matrix_lr"] / 100, 3)
+    *paired, _, winner = search.confirming(progress)
+    progress.runs[winner.name] |= {"status": "stopped"}
+    assert search.confirmed(progress) == paired
+    progress.runs[winner.name] |= {"status": "failed"}
+    assert search.confirmed(progress) == []
+
+
 @pytest.fixture(autouse=True)
 def equal_flops(request, monkeypatch):
     if "cli" not in request.fixturenames:
