@@ -48,7 +48,7 @@ test: lint .venv/sky/installed
 	"$(BIN)/pytest" -n 3 --dist worksteal -m "not slow"
 
 test-all: test
-	"$(BIN)/pytest" -m slow
+	"$(BIN)/pytest" -n 2 --dist worksteal -m slow
 
 # On a machine with its own torch, `make test-gpu GPU_PYTHON=python3` installs nothing.
 GPU_PYTHON ?= $(BIN)/python

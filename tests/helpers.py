@@ -178,8 +178,8 @@ class Process(subprocess.Popen):
     def wait_for_output(self, text):
         self.wait_until(lambda: text in self.output, repr(text))
 
-    def exits_with(self, code):
-        assert self.wait(240) == code, self.output
+    def exits_with(self, code, seconds=240):
+        assert self.wait(seconds) == code, self.output
         return True
 
 

@@ -37,8 +37,8 @@ def splits(data, **settings):
         yield [text for group in split.groups() for text in group]
 
 
-def passages_in(location):
-    reading = Reading()
+def passages_in(location, encoding=None):
+    reading = Reading(encoding=encoding)
     files = list_files(str(location), "--data", reading, None).files
     found = (text for file in files for _, text in read_documents(file.path, file.name, reading, Notes()))
     return [passage for text in found for passage in passages(text)]
@@ -74,13 +74,13 @@ def test_an_untidy_file_gives_the_rows_of_a_clean_one(cli, own):
 
 def test_a_folder_or_glob_of_text_files_gives_the_same_documents():
     for number, text in enumerate(TEXTS):
-        encoding, ending = [("utf-8", ".txt"), ("utf-16", ".md"), ("utf-8-sig", ".TXT")][number % 3]
+        encoding, ending = [("utf-8", ".txt"), ("utf-16", ".md"), ("cp1252", ".TXT")][number % 3]
         data = f"{text}\n".replace("\n", "\r\n" if number % 2 else "\n").encode(encoding)
         write(Path(f"my [old] files/{number // 100}/{number:03d}{ending}"), data)
     write(Path("my [old] files/README.md"), "About these files.")
-    assert passages_in("my [old] files") == TEXTS
+    assert passages_in("my [old] files", "cp1252") == TEXTS
     os.chdir("my [old] files")
-    assert passages_in("*/*") == TEXTS
+    assert passages_in("*/*", "cp1252") == TEXTS
 
 
 def test_every_file_of_a_known_format_counts_unless_it_is_hidden(caplog):

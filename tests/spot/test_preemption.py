@@ -214,7 +214,7 @@ def test_a_new_machine_repeats_no_data_work(cli, s3, wipe, monkeypatch):
 
 @pytest.mark.slow
 def test_a_new_machine_compiles_nothing_again(cli, s3, home, wipe):
-    assert cli.spawn_train(compile=1).exits_with(0)
+    assert cli.spawn_train(compile=1).exits_with(0, seconds=900)  # a cold compile, beside other tests
     built = {path: int(path.stat().st_mtime) for path in home.glob("compiled/**/*.main.so")}
     wipe()
     assert cli.spawn_train(compile=1, run_name="second").exits_with(0)
