@@ -18,7 +18,7 @@ from nanochat.model import attention, fp8
 from nanochat.model.attention import sdpa
 from nanochat.model.gpt import GPT, Attention, ModelConfig
 from nanochat.model.kernels import choice, trial
-from nanochat.train import meter, setup, start, state, trainer
+from nanochat.train import meter, setup, start, trainer
 from tasks import jsonl
 
 WIDE = {"aspect_ratio": 64, "dtype": "bfloat16"}  # wide enough for FP8
@@ -131,7 +131,7 @@ def test_the_device_batch_can_be_left_to_the_machine(cli):
 
 
 def test_fp16_backs_its_scale_off_without_losing_a_step_and_saves_it(cli, home, monkeypatch):
-    monkeypatch.setattr(state, "FIRST_LOSS_SCALE", 2.0**30)
+    monkeypatch.setattr("nanochat.train.step.FIRST_LOSS_SCALE", 2.0**30)
     cli.settings |= QUICK
     with sigterm_after(3):
         cli.train(dtype="float16")
