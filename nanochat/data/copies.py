@@ -17,6 +17,7 @@ WINDOW = 48  # bytes, not counting white space
 DENSE, SPARSE = 32, 256  # bytes from one window to the next, on average
 IN_A_ROW = {DENSE: 6, SPARSE: 2}  # so many windows are a copy, and fewer a phrase
 COMMON = 4  # a window that the validation text has so often is boilerplate
+DRAFT = 64  # windows; but if a text has so many of those, and they are most of it, it is one of many drafts
 LINE_BYTES = range(20, 400)  # a shorter line may be anyone's, and a longer one has windows enough
 
 _BATCH_CHARS = 2**18
@@ -130,21 +131,24 @@ class Known:
 
     @classmethod
     def held_out(cls, texts: Iterable[str]) -> "Known":
-        seen, lines, windows, in_a_row = set[int](), [], [], [np.empty(0, np.uint8)]
-        short = set[int]()
+        seen, lines, windows = set[int](), [], []
+        short, counts = set[int](), [np.empty(0, int)]
         for batch in _batches(texts, DENSE):
             is_new = np.zeros(len(batch.texts), bool)  # a text's own copies do not make it boilerplate
             for number, key in enumerate(batch.wholes.tolist()):
                 is_new[number] = key not in seen
                 seen.add(key)
-            kept = is_new[owners := batch.windows.owners]
             lines.append(batch.lines().keys)
             short.update(hash(bare) for bare in batch.bare if len(bare) in LINE_BYTES)
-            windows.append(batch.windows.keys[kept])
-            in_a_row.append(np.minimum(batch.window_counts, IN_A_ROW[DENSE]).astype(np.uint8)[owners[kept]])
-        keys, first, counts = np.unique(_joined(windows), return_index=True, return_counts=True)
-        wholes, rare = np.sort(np.fromiter(seen, np.uint64)), counts < COMMON
-        return cls(DENSE, wholes, np.unique(_joined(lines)), keys[rare], np.concatenate(in_a_row)[first[rare]], short)
+            windows.append(batch.windows.keys[is_new[batch.windows.owners]])
+            counts.append(batch.window_counts[is_new])
+        sizes, wholes = np.concatenate(counts), np.sort(np.fromiter(seen, np.uint64))
+        keys, first, which, times = np.unique_all(_joined(windows))
+        owners, is_copy = np.repeat(np.arange(len(sizes)), sizes), times < COMMON
+        common = np.bincount(owners, ~is_copy[which], len(sizes))
+        is_copy[which[(common > np.maximum(DRAFT, sizes / 2))[owners]]] = True
+        in_a_row = np.minimum(sizes, IN_A_ROW[DENSE]).astype(np.uint8)[owners[first[is_copy]]]
+        return cls(DENSE, wholes, np.unique(_joined(lines)), keys[is_copy], in_a_row, short)
 
     @classmethod
     def whole(cls, texts: Iterable[str]) -> "Known":

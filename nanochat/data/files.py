@@ -220,7 +220,9 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 def _is_our_output(folder: Path) -> bool:
     """Or else a run's own report would change its text."""
-    return folder == home() or folder.name in ("mlruns", "mlartifacts") or (folder / ATTEMPTS / "0001").is_dir()
+    is_run = (folder / ATTEMPTS / "0001").is_dir()
+    is_report = all((folder / name).is_file() for name in ("report.md", "curves.png")) and not [*folder.iterdir()][2:]
+    return folder == home() or folder.name in ("mlruns", "mlartifacts") or is_run or is_report
 
 
 def local_file(path: Path) -> File:

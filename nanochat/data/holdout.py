@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,7 +18,7 @@ TRAIN, VALIDATION, TEST = range(3)  # test data is left out
 HELD_OUT_ONE_IN = 20
 HELD_OUT_SHARES = 0.01, 0.2  # outside these, the items are too few or too alike for one hash in 20 to serve
 MOST_CONVERSATIONS = 2000  # that are held out
-MOST_SEQUELS = 5  # an opening that more conversations share, and then differ, is a greeting
+MOST_SHARING = 5  # a text that more conversations share is a stock phrase: a greeting, a system text or a reply
 
 # How a run was split. BY_POSITION, which can train on what it holds out, is only for the runs that began with it.
 BY_CONTENT, BY_POSITION, PUBLISHED = "content", "position", "published"
@@ -47,6 +47,18 @@ class Split(Protocol):
 
     def groups(self, epoch: int = 0) -> Iterator[list[str]]:
         """One pass over the documents."""
+
+
+class ChatKeys(NamedTuple):
+    """The hashes that a conversation is known by."""
+
+    first: int = 0  # prompt
+    first_two: int = 0
+    all_but_last: int = 0
+    prompts: int = 0
+    system: int = 0
+    prompts_and_system: int = 0
+    reply: int = 0  # the longest
 
 
 def all_held_out(name: str) -> UserError:
@@ -101,10 +113,11 @@ def split_conversations(
     name: str, keys: np.ndarray, said: np.ndarray, seen: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The numbers to train and to validate on. Conversations that open with one prompt fall on one side."""
-    keys = _deciding(keys)
+    columns = dict(zip(ChatKeys._fields, keys.T, strict=True))
+    keys, replies = _deciding(columns), columns["reply"]
     given = sides(name, keys, np.ones(len(keys), int), said, most=MOST_CONVERSATIONS)
-    held = given == VALIDATION
-    train, validation = (given == TRAIN) & ~np.isin(keys, keys[held]), held & ~among(keys, seen)
+    held, is_seen = given == VALIDATION, among(keys, seen) | (among(replies, seen) & ~_is_stock(replies, keys))
+    train, validation = (given == TRAIN) & ~np.isin(keys, keys[held]), held & ~is_seen
     if not (train.any() and held.any()):
         raise UserError(
             f"{name} needs different prompts to train and to validate on, since conversations that open alike fall "
@@ -112,7 +125,7 @@ def split_conversations(
         )
     if not validation.any():
         raise UserError(
-            f"An ancestor of this run has trained on every prompt that {name} would hold out. "
+            f"An ancestor of this run has trained on every conversation that {name} would hold out. "
             "Put new conversations beside it, in a file named validation.jsonl, and give --data the folder."
         )
     if marked := int((given == TEST).sum()):
@@ -122,13 +135,21 @@ def split_conversations(
     return np.flatnonzero(train), np.flatnonzero(validation)
 
 
-def _deciding(keys: np.ndarray) -> np.ndarray:
-    """Of each conversation's keys, the first that is no greeting."""
-    deciding, distinct = keys[:, 2], np.unique(keys, axis=0)
-    for depth in (1, 0):
-        openings, sequels = np.unique(distinct[:, depth], return_counts=True)
-        deciding = np.where(among(keys[:, depth], openings[sequels > MOST_SEQUELS]), deciding, keys[:, depth])
+def _deciding(keys: dict[str, np.ndarray]) -> np.ndarray:
+    """The key of each conversation's shortest opening that is no greeting."""
+    whole = np.where(_is_stock(keys["system"], keys["first"]), keys["prompts"], keys["prompts_and_system"])
+    ends = ~np.isin(keys["prompts"], keys["all_but_last"])  # a log may hold a chat once for each of its turns
+    deciding = whole
+    for opening in (keys["first_two"], keys["first"]):
+        deciding = np.where(_is_stock(opening, whole, ends), deciding, opening)
     return deciding
+
+
+def _is_stock(keys: np.ndarray, others: np.ndarray, counted: np.ndarray | slice = slice(None)) -> np.ndarray:
+    """Which keys come with many different others."""
+    pairs = np.unique(np.column_stack([keys, others])[counted], axis=0)
+    found, counts = np.unique(pairs[:, 0], return_counts=True)
+    return among(keys, found[counts > MOST_SHARING])
 
 
 def _first_hashes(hashes: np.ndarray, sizes: np.ndarray, least: float, most: float) -> np.ndarray:

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -23,21 +24,31 @@ log = logging.getLogger(__name__)
 
 
 def _side_named(name: str, anywhere: bool) -> int | None:
+    name = name if anywhere else name.partition(".")[0]
     words = " ".join(re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
     return next((side for side, mark in _MARKS.items() if (mark.search if anywhere else mark.fullmatch)(words)), None)
+
+
+def _is_a_split(names: set[str]) -> bool:
+    """Among notes, "blood test.md" is a title. Beside `train.txt`, or among names that mostly have marks, it is one."""
+    marks = [_side_named(name, True) for name in names]
+    mostly = TRAIN in marks and len(set(marks) - {None}) > 1 and 2 * marks.count(None) < len(marks)
+    return mostly or any(_side_named(name, False) == TRAIN for name in names)
 
 
 def by_name(files: list[File], location: str) -> tuple[list[File], list[File]]:
     """Those for training and those for validation. If all have one side, the user has named that very split."""
     paths = [file.name.split("/") for file in files]
     shared = len(os.path.commonprefix([path[:-1] for path in paths]))  # noqa: RUF071
-    is_split = any(_side_named(part, True) == TRAIN for path in paths for part in path[shared:])
+    entries = defaultdict[tuple[str, ...], set[str]](set)
+    for path in paths:
+        for depth in range(shared, len(path)):
+            entries[tuple(path[:depth])].add(path[depth])
+    splits = {folder for folder, names in entries.items() if _is_a_split(names)}
     groups: dict[int, list[File]] = {TRAIN: [], VALIDATION: [], TEST: []}
-    for file, (*folders, name) in zip(files, paths, strict=True):
-        # Among notes, "blood test.md" is a title. It takes a table, or a file named "train", to make it a mark.
-        anywhere = is_split or format_of(name) != TEXT
-        marks = [_side_named(name if anywhere else name.partition(".")[0], anywhere)]
-        marks += [_side_named(folder, anywhere) for folder in reversed(folders[shared:])]
+    for file, path in zip(files, paths, strict=True):
+        is_table = format_of(path[-1]) != TEXT
+        marks = (_side_named(path[at], is_table or tuple(path[:at]) in splits) for at in range(shared, len(path))[::-1])
         groups[next((side for side in marks if side is not None), TRAIN)].append(file)
     if files in groups.values():
         return files, []

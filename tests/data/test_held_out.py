@@ -87,9 +87,17 @@ def test_conversations_that_open_with_one_prompt_fall_on_one_side(replies):
 
 
 def test_a_system_text_does_not_decide_a_conversations_side():
-    rows = [row | {"system": system} for system in ("", "Be brief.", "Be kind.") for row in chats(texts("a", 200))]
+    rows = [row | {"system": "Be kind. " * times} for times in range(7) for row in chats(texts("a", 200))]
     train, validation = chat_sides(write(Path("a.jsonl"), jsonl(rows)))
     assert validation and not train & validation
+
+
+@pytest.mark.parametrize("opening", [[], exchange("Hi", "Hello!")])
+def test_a_chat_that_was_saved_after_each_turn_falls_on_one_side(opening):
+    more = [turn for number in range(8) for turn in exchange(f"{number}?", "So.")]
+    rows = [opening + exchange(f"<a{chat}>", "yes") + more[:end] for chat in range(60) for end in range(0, 18, 2)]
+    train, validation = chat_sides(write(Path("a.jsonl"), jsonl(rows)))
+    assert validation and len(train | validation) == 60 and not train & validation
 
 
 @pytest.mark.parametrize("opening", [exchange("Hi", "Hello!"), exchange("Hello, I need help with my order.", "Yes?")])
@@ -166,6 +174,13 @@ def test_a_header_that_many_documents_share_is_no_copy():
     assert len(train | validation) == 300 and not train & validation
 
 
+def test_what_many_drafts_share_is_no_boilerplate():
+    text = " ".join(texts("a", 90))
+    drafts = [f"Draft {number}. {text}" for number in range(120)]
+    train, validation = sides(write(Path("a.jsonl"), saved("jsonl", drafts + texts("b", 99))))
+    assert "a45" in validation and len(train & validation) < 3  # the cut ends at a window
+
+
 def test_shards_that_share_only_a_passage_with_the_last_are_read_as_upstream_reads_them():
     stock = " ".join(documents(20, 9))
     write_shard(Path("shards/shard_00000.parquet"), [f"One. {stock}", f"two.\n{stock}", "Three."])
@@ -211,6 +226,22 @@ def test_a_note_that_speaks_of_a_test_is_no_test_data():
     for name, text in zip(["blood test.md", "my dev setup.md", "b.md", "test.md"], texts("a", 4), strict=True):
         write(Path("notes", name), text)
     assert set.union(*sides("notes")) == {"a0", "a1", "a2"}
+
+
+@pytest.mark.parametrize(
+    ("files", "left_out"),
+    [
+        (["Marathon training.md", "blood test.md", "dev setup.md", *(f"{name}.md" for name in "wxyz")], []),
+        (["train/a.txt", "train/The blood test.txt", "test/The night train.txt"], [2]),
+        (["wiki.train.txt", "news_train.txt", "other_test.txt"], [2]),
+        (["train.txt", "my_test.txt", *(f"{name}.txt" for name in "wxyz")], [1]),
+        (["books_train/a.txt", "books_train/b.txt", "books_test/a.txt"], [2]),
+    ],
+)
+def test_a_word_in_a_title_is_a_mark_only_where_the_files_beside_it_are_a_split(files, left_out):
+    for name, text in zip(files, texts("a", len(files)), strict=True):
+        write(Path("set", name), text)
+    assert set.union(*sides("set")) == {f"a{number}" for number in range(len(files)) if number not in left_out}
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
@@ -292,6 +323,20 @@ def test_a_second_fine_tuning_validates_on_no_prompt_that_the_first_trained_on(c
         usual = {"model": base, "run_name": name, "data": data, "num_iterations": 1, "tracking": 0, "report": 0}
         assert cli("sft", *flags(usual)).code == 0
     assert seen[2][1] and not seen[2][1] & seen[1][0]
+
+
+def test_pretraining_and_fine_tuning_do_not_validate_on_each_others_training_text(cli, seen):
+    old, new, more = ([f"<{name}{number}> is what was asked for." for number in range(200)] for name in "abc")
+    held = write(Path("held.jsonl"), saved("jsonl", texts("v", 9)))
+    cli.train(data=write(Path("old.jsonl"), saved("jsonl", old * 2)), val_data=held, max_seq_len=128, num_iterations=1)
+    write(Path("set/train.jsonl"), jsonl([exchange(f"{number}?", text) for number, text in enumerate(new)]))
+    write(Path("set/val.jsonl"), jsonl([exchange(f"{number}!", text) for number, text in enumerate(old + more)]))
+    usual = {"model": "tiny", "run_name": "tuned", "data": "set", "num_iterations": 1, "tracking": 0, "report": 0}
+    assert cli("sft", *flags(usual)).code == 0
+    assert {name[0] for name in seen[1][1]} == {"c"}
+    replies = write(Path("new.jsonl"), saved("jsonl", new))
+    score = cli("eval", "--model", "tuned", "--what", "bpb", "--tracking", 0, "--val-data", replies)
+    assert score.refused("trained on all")
 
 
 def test_only_a_named_sets_last_shard_gives_its_validation(cli, home):

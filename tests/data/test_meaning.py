@@ -53,6 +53,10 @@ def trained(path, notes=None, **settings):
         ("Train", True, False),
         ("keep", "yes", "No"),
         ("rejected", False, True),
+        ("exclude", 0, 1),
+        ("skip", "", "x"),
+        ("approved", "Y", "N"),
+        ("include", "t", "f"),
     ],
 )
 def test_a_rejected_record_is_left_out_and_counted(name, good, bad, kind):
@@ -64,6 +68,13 @@ def test_a_rejected_record_is_left_out_and_counted(name, good, bad, kind):
         notes = Notes()
         assert read(save(rows, kind, Path("a")), notes) == [expected]
         assert any(repr(name) in note and note.endswith("and 1 more.") for note in notes.messages())
+
+
+@pytest.mark.parametrize("mark", [{"label": False}, {"rejected": True}])
+def test_a_rejected_turn_is_not_trained_on(mark):
+    question, reply = exchange("a", "b")
+    rows = [{"messages": [question, reply | mark, *exchange("c", "d")]}]
+    assert trained(save(rows, "jsonl", Path("a"))) == [f"d{END}"]
 
 
 def test_a_class_is_no_verdict():

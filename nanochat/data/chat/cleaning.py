@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from nanochat.data.chat.columns import ChatColumns, has_value
 from nanochat.data.chat.forms import ChatRecord
-from nanochat.data.copies import key_of
+from nanochat.data.copies import LINE_BYTES, key_of
 from nanochat.data.documents import without_markers
+from nanochat.data.holdout import ChatKeys
 from nanochat.data.marks import left_out_by, rejection
 from nanochat.data.readers.columns import REJECTING, SPLIT, listed, plain
 from nanochat.errors import UserError
@@ -34,7 +35,7 @@ _WORD = re.compile(r"[\u2e80-\U0010ffff]|[^\s\u2e80-\U0010ffff]+")  # East Asian
 
 class Conversation(NamedTuple):
     messages: list[Message]
-    keys: tuple[int, int, int] = (0, 0, 0)  # of its first prompt, its first two, and all but its replies
+    keys: ChatKeys = ChatKeys()
 
 
 def conversation_in(record: Any, columns: ChatColumns, where: str, note: Callable[[str, str], None]) -> Conversation:
@@ -62,13 +63,14 @@ def conversation_in(record: Any, columns: ChatColumns, where: str, note: Callabl
     return Conversation(messages, _keys(turns))
 
 
-def _keys(turns: list[Message]) -> tuple[int, int, int]:
+def _keys(turns: list[Message]) -> ChatKeys:
     """Before `checked` joins the system text to the first prompt."""
     said = [(turn["role"], "".join(part["text"] for part in _parts(turn) or ())) for turn in turns]
-    prompts = [text for role, text in said if role == "user"]
-    whole = [text for role, text in said if role != "assistant"]
-    first, two, every = (key_of("\0".join(each)) for each in (prompts[:1], prompts[:2], whole))
-    return first, two, every
+    prompts, system, replies = ([text for by, text in said if by == role] for role in ("user", "system", "assistant"))
+    whole, reply = system + prompts, max(replies, key=len, default="")
+    scored = [reply] if len(reply) >= LINE_BYTES.start else whole  # a short reply may be anyone's
+    parts = prompts[:1], prompts[:2], prompts[:-1], prompts, system, whole, scored
+    return ChatKeys(*(key_of("\0".join(each)) for each in parts))
 
 
 def _parts(turn: Message) -> list[dict[str, Any]] | None:

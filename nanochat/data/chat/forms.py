@@ -14,6 +14,7 @@ from nanochat.data.chat.columns import (
     list_in,
     no_conversation,
 )
+from nanochat.data.marks import rejection
 from nanochat.data.readers.columns import Unreadable, plain
 from nanochat.text.conversation import Message
 
@@ -98,6 +99,8 @@ class ChatRecord:
             if isinstance(content, list):
                 content = [self._part(part) if isinstance(part, dict) else part for part in content]
             weight = int(weight) if weight in ("0", "1") else weight
+            if not self.columns.literal and rejection(fields.left):
+                weight = 0
             messages.append({"role": role, "content": content, "weight": weight})
             self.left_in_turns += [each for each in fields.left.items() if each[0] != "name"]  # the speaker's
         return messages

@@ -30,6 +30,7 @@ from nanochat.data.holdout import (
     MOST_CONVERSATIONS,
     PUBLISHED,
     TRAIN,
+    ChatKeys,
     Trained,
 )
 from nanochat.data.packing import BUFFER_DOCUMENTS, Document, Row, on_all_cores
@@ -94,7 +95,7 @@ def prepare_chat(
             def write(folder: Path) -> None:
                 numbers = splits()[name]
                 LocalStore(folder).write(TALLY, json_bytes({**spool.tally, "notes": notes.messages()}))
-                LocalStore(folder).write(KEYS, spool.keys[numbers].astype("<u8").tobytes())
+                LocalStore(folder).write(KEYS, np.unique(spool.keys[numbers]).astype("<u8").tobytes())
                 spool.pack(numbers, seed, folder)
 
             def read(folder: Path) -> tuple[rows.Rows, dict[str, Any]]:
@@ -147,7 +148,7 @@ class _Spool:
 
     @property
     def keys(self) -> np.ndarray:
-        return np.asarray(self._keys).reshape(-1, 3)
+        return np.asarray(self._keys).reshape(-1, len(ChatKeys._fields))
 
     def add(self, conversations: Iterator[Marked], name: str, size: int) -> Numbers:
         """The numbers of those that can be trained on. `size` is about how many bytes they are read from."""

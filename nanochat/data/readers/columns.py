@@ -15,12 +15,12 @@ Records = Iterator[tuple[str, Any]]  # each with its place in the file, such as 
 
 NOT_DATA = "If this file is not part of the data, move it, or choose the files with a quoted glob."
 SPLIT = "split"  # the column that gives a row's side
-_NO, _ZERO = ("false", "no"), ("0", "0.0")
+_NO, _YES = ("false", "no", "f", "n", "0", "0.0"), ("true", "yes", "t", "y", "1", "1.0", "x")
 # The values that reject a record, by the name of their field. A `label` of 0 is a class, in a table of texts.
 REJECTING = {
-    "label": (*_NO, "rejected"),
-    **dict.fromkeys(["weight", "train", "training", "keep", "include", "accepted", "approved"], _NO + _ZERO),
-    **dict.fromkeys(["rejected", "exclude", "skip"], ("true", "yes")),
+    "label": ("false", "no", "rejected"),
+    **dict.fromkeys(["weight", "train", "training", "keep", "include", "accepted", "approved"], _NO),
+    **dict.fromkeys(["rejected", "exclude", "skip"], _YES),
 }
 _MOST_SHOWN = 12
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", bytes: "bytes that are not UTF-8"}
