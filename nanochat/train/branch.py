@@ -36,7 +36,7 @@ from nanochat.store.history import History
 from nanochat.store.journal import redact_value
 from nanochat.store.locations import bucket_opener, open_store, writable_store
 from nanochat.store.records import CheckpointMeta, Parent, Settings
-from nanochat.store.run import Run
+from nanochat.store.run import Run, run_names
 from nanochat.store.storage import fingerprint
 from nanochat.train import job
 from nanochat.train.origin import Origin
@@ -53,7 +53,12 @@ def inherit(given: Settings, execution: Execution) -> tuple[Branch, Execution]:
     if history := saved_descendant(execution, execution.from_):
         experiment = read_fields(Branch, history.record["experiment"] | given)
     else:
-        source, history = _find(str(execution.from_), execution.store)
+        try:
+            source, history = _find(str(execution.from_), execution.store)
+        except UserError as error:
+            if begun := [each.record["name"] for each in descendants(execution, execution.from_) if not each.finished]:
+                raise UserError(f"{error} To resume a branch of it, add --run-name {' or '.join(begun)}.") from error
+            raise
         experiment = _branch_of(source, history, given, execution)
     if seed not in (None, experiment.seed):
         log.warning(
@@ -225,7 +230,10 @@ def _find(name: str, store: str | None) -> tuple[Checkpoint, History | None]:
 
 
 def saved_descendant(execution: Execution, base: str | None) -> History | None:
-    """The run itself, if it has a checkpoint and `base` names its parent as before."""
+    """The run itself, if it has a checkpoint and `base` names its parent as before.
+
+    If that name has passed to another run, an unfinished descendant still resumes, but a finished one is no answer.
+    """
     if not (execution.run_name and base):
         return None
     run = Run(open_store(execution.store), execution.run_name)
@@ -235,5 +243,19 @@ def saved_descendant(execution: Execution, base: str | None) -> History | None:
     if not (parent := history.record.get("parent")):
         return None
     names = parent["name"], parent["checkpoint"], parent["checkpoint"].partition("/checkpoints/")[0]
-    base = base.removesuffix(f"@{parent['step']}").rstrip("/")
-    return history if base in names or ("/" in base and str(user_path(base).resolve()) in names) else None
+    name = base.removesuffix(f"@{parent['step']}").rstrip("/")
+    if name not in names and not ("/" in name and str(user_path(name).resolve()) in names):
+        return None
+    with suppress(UserError, OSError):
+        source, now = _find(base, execution.store)
+        has_other_weights = source.weights_sha256() != history.record["experiment"]["base_weights_sha256"]
+        if has_other_weights and (history.finished or not now or now.record["id"] == parent["id"]):
+            return None
+    return history
+
+
+def descendants(execution: Execution, base: str | None) -> Iterator[History]:
+    """The runs that the command may mean: the one that it names, or else any."""
+    for name in [execution.run_name] if execution.run_name else run_names(open_store(execution.store)):
+        if history := saved_descendant(replace(execution, run_name=name), base):
+            yield history

@@ -1,22 +1,20 @@
 """What `sft` settles before its run starts, and its preview. The run itself is `trainer.py`'s."""
 
-from dataclasses import replace
 from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any
 
 from nanochat.config import Execution, Finetuning
-from nanochat.data.chat.sources import MIXTURE, find_conversations
+from nanochat.data.chat.sources import MIXTURE, ChatSource, find_conversations
 from nanochat.data.readers.text_file import Notes
 from nanochat.data.sources import is_local
 from nanochat.device.ranks import Ranks
 from nanochat.errors import UserError
 from nanochat.loading import from_newest_whole
-from nanochat.store.locations import bucket_opener, open_store
-from nanochat.store.run import run_names
+from nanochat.store.locations import bucket_opener
 from nanochat.text.conversation import render
 from nanochat.tracking.terminal import Terminal
-from nanochat.train.branch import origin_at, own_origin, saved_descendant, take_over_keys
+from nanochat.train.branch import descendants, origin_at, own_origin, take_over_keys
 from nanochat.train.finetune import make_finetune_job
 from nanochat.train.job import Job
 
@@ -28,18 +26,25 @@ def make_job(settings: Finetuning, execution: Execution, ranks: Ranks) -> Job:
     chats = find_conversations(settings, bucket_opener(execution))
     try:
         origin = origin_at(settings.model, execution.store, ranks.leader, execution.mix_code)
-    except UserError:  # a run that has saved needs its base no more
-        derived = (name for name in run_names(open_store(execution.store)) if name.startswith("sft-"))
-        for name in [execution.run_name] if execution.run_name else derived:
-            history = saved_descendant(replace(execution, run_name=name), settings.model)
-            if history and "lr_frac" in history.record["experiment"]:
-                job = make_finetune_job(chats, execution, own_origin(history, execution), ranks, history.record)
-                if name in (execution.run_name, job.derived_name()):
-                    return job
+    except UserError:
+        if job := _without_its_base(chats, execution, ranks):
+            return job
         raise
+    if execution.run_name and (job := _without_its_base(chats, execution, ranks, origin.parent["id"])):
+        return job
     if ranks.leader:
         take_over_keys(origin, execution)
     return make_finetune_job(chats, execution, origin, ranks)
+
+
+def _without_its_base(chats: ChatSource, execution: Execution, ranks: Ranks, base_id: str | None = None) -> Job | None:
+    """A run that has saved needs its base no more. `base_id` is that of the run that now has the base's name."""
+    for history in descendants(execution, chats.settings.model):
+        if "lr_frac" in (record := history.record)["experiment"] and record["parent"]["id"] != base_id:
+            job = make_finetune_job(chats, execution, own_origin(history, execution), ranks, record)
+            if execution.run_name or record["name"] == job.derived_name():
+                return job
+    return None
 
 
 def preview(settings: Finetuning, execution: Execution, count: int, terminal: Terminal) -> dict[str, Any]:

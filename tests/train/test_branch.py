@@ -164,6 +164,24 @@ def test_a_new_buffer_in_the_optimizer_means_fresh_moments(cli, branch, monkeypa
     )
 
 
+def test_a_branch_does_not_stand_for_one_from_other_weights_of_that_name(cli, branch):
+    cli.train(keep_every=3)
+    assert branch("tiny@3", num_iterations=8).code == branch("tiny@3", num_iterations=8).code == 0
+    assert branch("tiny", num_iterations=8).refused("base_step", "--run-name")
+    with sigterm_after(5):
+        assert branch("tiny@3", "cut").code == branch("tiny@3", None).code == 75
+    assert cli("rm", "tiny", "--yes").code == 0
+    assert branch("tiny@3", None).refused("--run-name cut or d2-")
+    cli.train(keep_every=3, matrix_lr=0.1)
+    assert branch("tiny@3", num_iterations=8).refused("base_weights_sha256", "--run-name")
+    assert branch("tiny@3", "cut").json["attempts"][-1]["from_step"] == 5
+
+
+def test_a_report_among_the_text_is_not_text(cli):
+    write(Path("a.txt"), "\n".join(documents(400, 1)))
+    assert cli.train(data=".").code == cli("report", "tiny").code == cli.train(data=".").code == 0
+
+
 def test_text_is_known_by_its_content(cli, branch):
     own = write(Path("own.jsonl").absolute(), saved("jsonl"))
     cli.train(data=own, num_iterations=2)

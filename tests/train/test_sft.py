@@ -89,6 +89,15 @@ def test_it_resumes_once_its_bases_checkpoints_are_gone(cli, sft):
     assert sft().json["weights_sha256"] == sft(run_name=None).json["weights_sha256"] == unbroken["weights_sha256"]
 
 
+def test_a_new_base_of_the_same_name_stops_no_resume_and_claims_no_result(cli, sft):
+    unbroken = sft(run_name="unbroken").json
+    with sigterm_after(2):
+        assert sft().code == 75
+    assert cli("rm", "tiny", "--yes").code == cli.train(max_seq_len=64).code == 0
+    assert sft().json["weights_sha256"] == unbroken["weights_sha256"]
+    assert sft().refused("base_weights_sha256", "--run-name")
+
+
 def test_an_unfinished_base_is_taken_only_by_its_checkpoint(cli, sft, home):
     with sigterm_after(2):
         cli.train(run_name="cut", max_seq_len=64)
