@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from nanochat.checkpoint import trained_template
-from nanochat.config import Execution, Experiment, Scoring, comma_list, read_fields
+from nanochat.config import Execution, Experiment, Finetuning, Scoring, comma_list, read_fields
 from nanochat.data.ancestors import ancestors_texts, hash_texts, lineage
 from nanochat.data.cache import Cache, Progress
+from nanochat.data.chat.rows import prepare_chat
+from nanochat.data.chat.sources import find_conversations
 from nanochat.data.holdout import BY_POSITION, Trained, split_rule
 from nanochat.data.prepare import prepare_validation
 from nanochat.data.readers import Reading
@@ -143,8 +145,6 @@ def _measures(request: Scoring, loaded: LoadedModel) -> list[str]:
         raise UserError(f"--tasks needs --what {','.join(needed)}. The chat tasks are {', '.join(CHAT_TASKS)}.")
     if "chat" in measures and not isinstance(loaded.model, GPT):
         raise UserError("The chat tasks need nanochat's own chat format. Leave chat out of --what for this model.")
-    if "bpb" in measures and not (request.data or request.val_data) and loaded.meta.get("chat"):
-        raise UserError("A fine-tuned model has no validation text of its own. Name some with --val-data.")
     return measures
 
 
@@ -152,6 +152,31 @@ def _batch(rows: Rows, execution: Execution, runtime: Runtime) -> int:
     count, context = rows.tokens[:, 1:].shape
     batch = min(execution.device_batch_size if execution.device_batch_size > 0 else 8, count)
     return int(min(batch, max(CPU_BATCH_TOKENS // context, 1)) if runtime.device.type == "cpu" else batch)
+
+
+def _held_out_conversations(
+    request: Scoring, loaded: LoadedModel, execution: Execution, count: int, progress: Progress
+) -> Rows:
+    """Those that the fine-tuning was scored on. An import has its parent's."""
+    meta, store = loaded.meta, loaded.run.store
+    given = {name: meta["experiment"].get(name) for name in ("data", "columns", "encoding", "seed", "skip_bad_rows")}
+    settings = {name: value for name, value in given.items() if value is not None}
+    by_position = split_rule(meta["experiment"], meta["data"]) == BY_POSITION
+    chats = find_conversations(
+        Finetuning(meta["run"], chat_sets=request.chat_sets, **settings), bucket_opener(execution), by_position
+    )
+    records = lineage(meta["record"], store) if "record" in meta else ()
+    tuned = next((each for each in records if each.get("source") != "imported"), None)
+    seen = tuned["parent"].get("trained", []) if tuned and "parent" in tuned else []
+    assert isinstance(loaded.tokenizer, Tokenizer)
+    context, cache = meta["experiment"]["max_seq_len"], Cache(store, recorded=meta["data"])
+    rows = prepare_chat(chats, loaded.tokenizer, context, cache, progress, by_position, seen).validation
+    if rows.sha256 != meta["data"].get("val_rows_sha256"):
+        raise UserError(
+            f"The conversations in {chats.location} have changed since training, so val_bpb would not compare. "
+            "Restore them, or name other text with --val-data."
+        )
+    return replace(rows, tokens=rows.tokens[:count])
 
 
 def _validation_rows(
@@ -166,6 +191,10 @@ def _validation_rows(
         raise UserError(f"--eval-tokens is less than one row; use at least {context}.")
     loaded.tokenizer.token_bytes()  # refuses a tokenizer that cannot count bytes, before any download
 
+    if not named and "lr_frac" in meta.get("experiment", {}):
+        return _held_out_conversations(request, loaded, execution, count, progress), True
+    if not named and "plan" not in meta and meta.get("chat"):
+        raise UserError("This model has no validation text of its own. Name some with --val-data.")
     if named:
         text = replace(text, data=request.data or text.data, val_data=request.val_data)
     if request.val_data:
@@ -176,8 +205,10 @@ def _validation_rows(
     store, open_bucket = loaded.run.store, bucket_opener(execution)
     parent = meta["record"].get("parent") if "record" in meta else None
     seen = [] if not parent else ancestors_texts(meta["record"], store) if named else parent.get("trained", [])
-    if named and "record" in meta and "rows_sha256" in data and not meta.get("chat"):
-        seen = [*seen, f"{meta['record'].get('source', '')}-{rule}"]
+    if named and "record" in meta and "rows_sha256" in data:
+        own = f"{meta['record'].get('source', '')}-{rule}"
+        if not meta.get("chat") or Trained(store).has(own):  # conversations cannot be hashed afterwards
+            seen = [*seen, own]
     by_position = rule == BY_POSITION and not request.val_data
     if text.val_data:
         reading = Reading(TextColumn(text.text_column), text.encoding, by_position)

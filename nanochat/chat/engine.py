@@ -16,7 +16,7 @@ from nanochat.model.generate import Row, TextStream, choose, generator_for
 from nanochat.model.gpt import GPT
 from nanochat.model.shared_pass import read
 from nanochat.text.conversation import Message, checked, render_prompt
-from nanochat.text.tokenizer import Tokenizer
+from nanochat.text.tokenizer import BREAK, Tokenizer
 
 CHARS_PER_TOKEN_AT_MOST = 32  # text longer than this allows is refused without being tokenized
 PROMPT_CHUNK = 256  # tokens that are read in one pass, so that a long prompt holds up no other reply for long
@@ -208,7 +208,8 @@ class Engine:
         special, tokens = self.tokenizer.special, list[int]()
         whole = prompt.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         for part in filter(None, re.split(f"({'|'.join(map(re.escape, special))})", whole)):
-            tokens += [special[part]] if part in special else self.tokenizer.encode_to_array(part).tolist()
+            text = part.replace(f"<{BREAK}|", "<|")
+            tokens += [special[part]] if part in special else self.tokenizer.encode_to_array(text).tolist()
         return tokens
 
     def spelling(self, token: int) -> bytes:

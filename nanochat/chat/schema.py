@@ -145,7 +145,7 @@ class GenerationRequest(BaseModel):
             "temperature": self.temperature,
             "top_k": self.top_k,
             "top_p": 1e-9 if self.top_p == 0 else self.top_p,  # only the likeliest token
-            "seed": self.seed and self.seed % 2**63,  # it may be negative
+            "seed": None if self.seed in (None, -1) else self.seed % 2**63,  # -1 is none, as for other servers
             "max_tokens": self.max_completion_tokens or (1 if self._prompt_only() else self.max_tokens),
         }
         try:

@@ -9,14 +9,11 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from nanochat.store.storage import json_bytes
-from nanochat.text.tokenizer import Tokenizer
+from nanochat.text.tokenizer import BREAK, Tokenizer
 
 # Collators leave the pad token out of the loss, so it is one that the model never has to write.
 PAD = "<|output_end|>"
 TEMPLATE_FILE = "chat_template.jinja"
-# transformers finds special tokens in a rendered conversation by their spelling. So that a message which spells one
-# stays text, the template breaks the spelling with these noncharacters, and the tokenizer then takes them out.
-_BREAK = "\ufdd0\ufdd1\ufdd0"
 # `text/conversation.py` in Jinja. A `generation` block marks what fine-tuning trains on.
 _TEMPLATE = """\
 {%- macro plain(text) -%}
@@ -35,7 +32,7 @@ _TEMPLATE = """\
   {%- set opens = loop.first or (loop.previtem.role == 'assistant') != is_reply -%}
   {%- set closes = loop.last or (loop.nextitem.role == 'assistant') != is_reply -%}
   {%- set parts = [{'type': 'text', 'text': turn.content}] if turn.content is string else turn.content -%}
-  {%- if turn.role in ('system', 'user') -%}
+  {%- if turn.role in ('system', 'developer', 'user') -%}
     {{- ('<|user_start|>' if opens else '') + plain(parts | map(attribute='text') | join) -}}
     {{- '<|user_end|>' if closes else '\\n\\n' -}}
   {%- elif is_reply -%}
@@ -74,7 +71,7 @@ def tokenizer_files(ours: Tokenizer, context: int, is_chat_model: bool) -> dict[
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    template = _TEMPLATE.replace("NAMES", json.dumps(list(ours.special))).replace("BREAK", json.dumps(_BREAK))
+    template = _TEMPLATE.replace("NAMES", json.dumps(list(ours.special))).replace("BREAK", json.dumps(BREAK))
     return {
         "tokenizer.json": _converted(ours).to_str().encode(),
         "tokenizer_config.json": json_bytes(config),
@@ -100,7 +97,7 @@ def _converted(ours: Tokenizer) -> tokenizers.Tokenizer:
     fast = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))
     fast.add_special_tokens([tokenizers.AddedToken(name, normalized=False, special=True) for name in ours.special])
     endings = "|".join(re.escape(name[1:]) for name in ours.special)
-    fast.normalizer = normalizers.Replace(tokenizers.Regex(f"(?<=<){_BREAK}(?={endings})"), "")
+    fast.normalizer = normalizers.Replace(tokenizers.Regex(f"(?<=<){BREAK}(?={endings})"), "")
     fast.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(tokenizers.Regex(ours.pattern), "isolated"),

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationMixin, GradientCheckpointingLayer, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import can_return_tuple, is_peft_available
 
 from nanochat.model import gpt
@@ -27,9 +28,11 @@ class NanochatConfig(PretrainedConfig):
     """Its `gpt` holds the fields of ModelConfig."""
 
     model_type = "nanochat_on_spot"  # transformers' own `nanochat` is an earlier architecture
-    keys_to_ignore_at_inference = ("cache",)
+    keys_to_ignore_at_inference = ["cache"]  # noqa: RUF012
 
 
+# Under label smoothing, Trainer shifts the labels only for the classes in this table.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault(NanochatConfig.model_type, "NanochatForCausalLM")
 if is_peft_available():  # PEFT takes LoRA's default targets from this table
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as LORA_TARGETS
 
@@ -108,6 +111,8 @@ class NanochatModel(NanochatPreTrainedModel):
                 raise ValueError(f"A nanochat model takes no {name}, since {reason}.")
         if input_ids is None:
             raise ValueError("Pass input_ids.")
+        if cache is None and attention_mask is not None and attention_mask.size(-1) > input_ids.size(1):
+            raise ValueError("The mask has earlier tokens, so pass their `cache`. use_cache=True returns one.")
         self.gpt.dtype = self.dtype
         if self.training and torch.is_grad_enabled() and self.is_activation_checkpointing:
             if cache:
@@ -123,14 +128,29 @@ class NanochatModel(NanochatPreTrainedModel):
         rows, places = _layout(real, position_ids if attention_mask is None and not cache else None)
         tokens = input_ids.new_zeros(int(rows.max()) + 1, real.size(1) if cache else int(places.max()) + 1)
         tokens[rows[real], places[real]] = input_ids[real]
+        passes = [torch.arange(len(tokens), device=tokens.device)]
+        sizes = torch.full_like(passes[0], tokens.size(1))
+        if len(tokens) > len(input_ids):  # packed: one long text must not pad all the short ones to its length
+            sizes = torch.bincount(rows.flatten())
+            classes = sizes.log2().ceil()
+            passes = [passes[0][classes == each] for each in classes.unique()]
         states: list[Tensor] = []
+        starts, done, outputs = torch.zeros_like(sizes), 0, []
         with ExitStack() as hooks:
             if self.config.output_hidden_states if output_hidden_states is None else output_hidden_states:
                 for block in self.gpt.blocks:
                     hooks.enter_context(block.register_forward_pre_hook(lambda _, given: states.append(given[0])))
-            last = self.gpt(tokens, cache, lengths)[rows, places]
-        every = (*(state[rows, places] for state in states), last) if states else None
-        return BaseModelOutputWithPast(last_hidden_state=last, cache=cache, hidden_states=every)
+            for texts in passes:
+                width = int(sizes[texts].max())
+                last = self.gpt(tokens[texts, :width], cache, lengths)
+                outputs.append([state.flatten(0, 1) for state in (*states, last)])
+                states.clear()
+                starts[texts] = done + width * torch.arange(len(texts), device=tokens.device)
+                done += width * len(texts)
+        every = tuple(torch.cat(parts)[starts[rows] + places] for parts in zip(*outputs, strict=True))
+        return BaseModelOutputWithPast(
+            last_hidden_state=every[-1], cache=cache, hidden_states=every if every[1:] else None
+        )
 
     def get_input_embeddings(self) -> nn.Module:
         return self.gpt.embedding

@@ -48,11 +48,11 @@ class Group(TypedDict, total=False):
     ancestors_usd: Spread  # of a branch
     core_basis: str | None  # the tasks and examples behind `core`
     params: int
-    tokens: int
-    flops: int
+    tokens: int | None  # not known of an import
+    flops: int | None
     multiplier: Multiplier | None
     comparable: bool
-    compute_ratio: float  # its FLOPs over the baseline's
+    compute_ratio: float | None  # its FLOPs over the baseline's
     verdict: str  # and the other fields of a Verdict
     difference: float | None
     difference_interval: float | None
@@ -136,7 +136,8 @@ def _add_verdicts(groups: list[Group], base: Group, runs: Mapping[str, Summary])
         else:
             verdict = judge(by_seed(group), by_seed(base), max(tests, 1), margin)
         group |= cast(Group, verdict._asdict())
-        group["comparable"], group["compute_ratio"] = margin is not None, group["flops"] / base["flops"]
+        group["comparable"] = margin is not None
+        group["compute_ratio"] = group["flops"] / base["flops"] if group["flops"] and base["flops"] else None
 
 
 def _add_multipliers(groups: list[Group], base: Group) -> None:
@@ -148,13 +149,13 @@ def _add_multipliers(groups: list[Group], base: Group) -> None:
 
     def outcome(group: Group) -> Outcome:
         spent = {"time": group["training_s"]["values"], "money": group["training_usd"]["values"]}
-        return Outcome(group["val_bpb"]["values"], {"compute": [group["flops"]], **spent})
+        return Outcome(group["val_bpb"]["values"], {"compute": [group["flops"] or 0], **spent})
 
     ladder = [group for group in groups if but_the_horizon(group) == but_the_horizon(base)]
     has_horizons = len({group["tokens"] for group in ladder}) > 1
     for group in groups:
         same_start = group["settings"].get("from") == base["settings"].get("from")  # or one has had a head start
-        same_start &= not group["settings"].get("imported")  # what that took is not known
+        same_start &= group["compute_ratio"] is not None
         is_variant = has_horizons and same_start and group["comparable"] and group not in ladder
         group["multiplier"] = multiplier(list(map(outcome, ladder)), outcome(group)) if is_variant else None
 
@@ -267,6 +268,7 @@ def _group(settings: Settings, runs: list[Summary], core_protocol: object, code_
     parts, plan, core = [run["ledger"]["parts"] for run in runs], runs[0]["plan"], runs[0]["core_result"]
     has_core = all(_core_protocol(run) == core_protocol != () for run in runs)
     tokens = (plan["num_iterations"] - runs[0]["experiment"].get("first_step", 0)) * plan["total_batch_size"]
+    is_known = runs[0]["source"] != "imported"
     return {
         "label": " ".join(f"{name}={value}" for name, value in shown.items()) or "all",
         "settings": settings,
@@ -280,13 +282,13 @@ def _group(settings: Settings, runs: list[Summary], core_protocol: object, code_
         "core_basis": core_basis(core) if core and has_core else None,
         "wall_s": _spread([run["wall_s"] for run in runs]),
         "cost_usd": _spread([run["cost_usd"] for run in runs]),
-        "training_s": _spread([each["training"]["seconds"] for each in parts]),
+        "training_s": _spread([each["training"]["seconds"] if is_known else None for each in parts]),
         "training_usd": _spread([each["training"]["usd"] for each in parts]),
         "one_off_usd": _spread([total([each["data"]["usd"], each["compile"]["usd"]]) for each in parts]),
         "ancestors_usd": _spread([run["parent"]["cost_usd"] if run["parent"] else 0.0 for run in runs]),
         "params": plan["total_params"],
-        "tokens": tokens,
-        "flops": tokens * plan["flops_per_token"],
+        "tokens": tokens if is_known else None,
+        "flops": tokens * plan["flops_per_token"] if is_known else None,
     }
 
 

@@ -104,7 +104,7 @@ def _verdict_text(group: Group) -> str:
     text, more = group["verdict"], group["more_seeds"]
     if group["p_value"] is not None:
         text += f" (p={group['p_value']:.2g}{', paired' * group['paired']})"
-    if group["difference"] is not None:
+    if group["difference"] is not None and group["compute_ratio"]:
         text += f", with {group['compute_ratio']:.2f}x the compute"
     if group["verdict"] == "within noise":
         text += f"; about {more} more seeds would settle it" if more else "; too small to settle"

@@ -31,6 +31,9 @@ SPECIAL_TOKENS = (
     "<|output_start|>",
     "<|output_end|>",
 )
+# transformers finds special tokens in a rendered conversation by their spelling. So that a message which spells one
+# stays text, the export's template breaks the spelling with these noncharacters, which are taken out again later.
+BREAK = "\ufdd0\ufdd1\ufdd0"
 TRAINING_CHARS = 2_000_000_000
 TRAINING_CHARS_PER_DOCUMENT = 10_000
 

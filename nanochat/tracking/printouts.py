@@ -115,8 +115,8 @@ def _print_what_was_spent(groups: list[Group], terminal: Terminal) -> None:
     rows = [
         [
             group["label"],
-            *(f"{group[name]:.3g}" for name in SIZES),
-            duration(group["training_s"]["mean"] or 0),
+            *(figure(group[name], ".3g") for name in SIZES),
+            duration(seconds) if (seconds := group["training_s"]["mean"]) is not None else "-",
             *(dollars(each["mean"]) for each in (group["training_usd"], group["one_off_usd"])),
         ]
         for group in groups

@@ -470,6 +470,7 @@ def test_a_limit_of_minus_one_is_none(server, engine):
         return post(server, **{"prompt": "a", "seed": 1, "max_tokens": 8} | asked).json()
 
     assert answer(top_k=-1)["choices"] == answer(top_k=0)["choices"] != answer()["choices"]
+    assert answer(seed=-1)["choices"] != answer(seed=-1)["choices"]
     for name in ("max_tokens", "max_completion_tokens"):
         (reply,) = schema.CompletionRequest(prompt="a", **{name: -1}).replies(engine, Sampling())
         assert len(reply.prompt) + reply.sampling.max_tokens == 8192

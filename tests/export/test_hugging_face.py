@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
@@ -16,6 +17,7 @@ import yaml
 
 from chats import conversations, exchange
 from helpers import ROOT, documents, flags, shared
+from nanochat.chat.engine import Engine
 from nanochat.errors import UserError
 from nanochat.evals.core.prompts import Candidate
 from nanochat.evals.core.scorer import score
@@ -116,6 +118,10 @@ def test_the_chat_template_asks_for_a_reply_marks_the_trained_tokens_and_refuses
     for each in CONVERSATIONS:
         marked = tokenizer.apply_chat_template(each, return_assistant_tokens_mask=True)
         assert marked["assistant_masks"] == render(ours, each)[1]
+    renamed = [asked[0] | {"role": "developer"}, *asked[1:]]
+    assert tokenizer.apply_chat_template(renamed) == tokenizer.apply_chat_template(asked)
+    spelt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
+    assert Engine.encode(SimpleNamespace(tokenizer=ours), spelt) == render_prompt(ours, asked)
     assert tokenizer.decode(ours.encode("é . <|bos|>")) == "é . <|bos|>"
     with pytest.raises(Exception, match="alternate"):
         tokenizer.apply_chat_template(exchange("a", "b")[::-1])
@@ -156,7 +162,8 @@ def test_a_batch_has_one_loss_however_it_is_split_packed_or_checkpointed(lively,
     tokens = torch.cat(rows)[None]
     packed = model(tokens, position_ids=positions, labels=tokens.masked_fill(positions == 0, -100), use_cache=True).loss
     torch.testing.assert_close(torch.autograd.grad(packed, weight), torch.autograd.grad(whole, weight))
-    assert len(passes) == 2
+    assert len(passes) == 2 * len(rows)
+    assert sum(inputs[0].shape[:2].numel() for _, inputs in passes) == 2 * tokens.numel()  # a short text is not padded
 
 
 def test_it_has_the_parts_that_trainers_look_for_and_refuses_what_it_cannot_do(lively, consumer):
@@ -177,6 +184,8 @@ def test_it_has_the_parts_that_trainers_look_for_and_refuses_what_it_cannot_do(l
         assert labels[0, -1] == tokenizer.convert_tokens_to_ids(end)
     with pytest.raises(ValueError, match="Pass input_ids"):
         model(inputs_embeds=hidden)
+    with pytest.raises(ValueError, match="use_cache=True"):
+        model(batch.input_ids[:, -1:], batch.attention_mask, cache=output.cache)
     with pytest.raises(ValueError, match="vocabulary is fixed"):
         model.resize_token_embeddings(len(tokenizer) + 1)
 

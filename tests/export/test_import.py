@@ -11,8 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from chats import conversations
 from helpers import ROOT, flags
 from nanochat.loading import from_newest_whole
+from tasks import jsonl
 
 TOKENS = torch.arange(32)[None] ** 2 % 300
 
@@ -55,12 +57,27 @@ def test_a_trained_export_becomes_a_run_that_is_scored_and_compared_like_its_par
     scored = cli("eval", "--model", "back", "--what", "bpb", "--tracking", 0, "--json").json
     parent, child = cli("compare", "--json").json["groups"]
     assert child["comparable"] and child["difference"] == scored["val_bpb"] - parent["val_bpb"]["mean"] != 0
+    assert child["compute_ratio"] is child["flops"] is None and "compute" not in cli("compare").out
     assert cli("chat", "--model", "back", "--prompt", "a").code == 0
 
     in_place = ("eval", "--model", "hf:tuned", "--what", "bpb", "--data", corpus, "--eval-tokens", 256, "--tracking", 0)
     assert cli(*in_place, "--json").json["val_bpb"] == scored["val_bpb"]
     Path("tuned/model_loss.py").write_text("raise SystemExit")
     assert cli(*in_place).refused("nanochat import", "model_loss.py has changed")
+
+
+def test_a_fine_tuned_model_comes_back_to_be_scored_on_its_held_out_conversations(cli):
+    cli.train(max_seq_len=64, num_iterations=1)
+    (talk := Path("chats.jsonl")).write_bytes(jsonl({"messages": each} for each in conversations(60)))
+    tune = {"model": "tiny", "data": talk, "num_iterations": 2, "dtype": "float32", "tracking": 0, "report": 0}
+    parent = cli("sft", "--run-name", "chat", "--json", *flags(tune)).json
+    assert cli("export", "out", "--model", "chat", "--format", "hf").code == 0
+    assert cli("import", "out", "--run-name", "back").code == 0
+    score = ("eval", "--model", "back", "--what", "bpb", "--dtype", "float32", "--tracking", 0, "--json")
+    assert cli(*score).json["val_bpb"] == pytest.approx(parent["val_bpb"])
+    assert all(group["comparable"] for group in cli("compare", "chat", "back", "--json").json["groups"])
+    talk.write_bytes(jsonl({"messages": each} for each in conversations(300)[60:]))
+    assert cli(*score).refused("changed since")
 
 
 @pytest.mark.slow

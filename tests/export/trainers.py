@@ -31,9 +31,12 @@ def one_batch():
     rows, exact = type(chats).from_list(rows), SMALL | {"max_steps": 1, "logging_steps": 1, "bf16": False}
     split = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
     padded = {"data_collator": DataCollatorForSeq2Seq(tokenizer)}
+    evaluated = padded | {"eval_dataset": rows}
     for name, kind, settings, options in [
         ("whole", Trainer, TrainingArguments("scratch", **exact), padded),
         ("accumulated", Trainer, TrainingArguments("scratch", **exact | split), padded),
+        ("smoothed", Trainer, TrainingArguments("scratch", label_smoothing_factor=1e-7, **exact), padded),
+        ("evaluated", Trainer, TrainingArguments("scratch", eval_strategy="steps", **exact), evaluated),
         ("trl", SFTTrainer, SFTConfig("scratch", **exact), {}),
         ("trl, packed", SFTTrainer, SFTConfig("scratch", packing=True, **exact), {}),
     ]:
