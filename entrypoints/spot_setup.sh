@@ -33,7 +33,8 @@ retry() {  # an index that is away for a moment should not end the job
   "$@"
 }
 command -v uv >/dev/null || retry python3 -m pip install --quiet --user uv
-retry uv venv --quiet --clear --python 3.11 "$venv"  # a disk that outlived a preemption may hold half of one
+rm -rf "$venv"  # a disk that outlived a preemption may hold half of one, which uv would not clear
+retry uv venv --quiet --clear --python 3.11 "$venv"
 # Bytecode is compiled here on all cores, and not on one by the first import.
 retry uv pip install --quiet --python "$venv/bin/python" --only-binary :all: --compile-bytecode --requirements pyproject.toml
 

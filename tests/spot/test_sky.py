@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -59,11 +60,12 @@ def test_tasks_are_spot_recover_and_tear_down(path, parsed):
 def on_vm(cli, tmp_path):
     """Runs a section of the shipped task as SkyPilot would, with this Python as the VM's."""
     task = yaml.safe_load((ROOT / "sky/h100_spot.yaml").read_text())
-    tools = tmp_path / "nanochat-venv/bin"
-    tools.mkdir(parents=True)
+    (tools := tmp_path / "tools").mkdir(), (venv := tmp_path / "nanochat-venv").mkdir()
+    (venv / "bin").symlink_to(tools)
 
     def tool(name, script):
-        (tools / name).write_text(f"#!/bin/sh\n{script}\n")
+        installs = f'[ "$1" = pip ] && mkdir -p {venv} && ln -sfT {tools} {venv}/bin 2>/dev/null\n' * (name == "uv")
+        (tools / name).write_text(f"#!/bin/sh\n{installs}{script}\n")
         (tools / name).chmod(0o755)
 
     def run(section, **envs):
@@ -123,6 +125,13 @@ def test_setup_matches_the_driver_and_carries_on_without_flash_attn(on_vm, drive
 def test_setup_tries_a_failed_download_again(on_vm, tmp_path):
     on_vm.tool("uv", f'case "$1" in pip) [ -e {tmp_path}/tried ] || {{ touch {tmp_path}/tried; exit 1; }};; esac')
     assert on_vm("setup", SETTINGS="--device cpu").exits_with(0) and (tmp_path / "tried").exists()
+
+
+def test_setup_replaces_half_an_environment_that_a_preemption_left(on_vm, tmp_path):
+    real = Path(sys.executable).with_name("uv")
+    on_vm.tool("uv", f'[ "$1" = pip ] || exec {real} "$@"')
+    assert on_vm("setup", SETTINGS="--device cpu", UV_PYTHON_DOWNLOADS="never").exits_with(0)
+    assert (tmp_path / "nanochat-venv/pyvenv.cfg").exists()
 
 
 def test_a_failed_setup_is_never_relaunched(on_vm):
