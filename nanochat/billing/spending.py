@@ -123,6 +123,11 @@ def release(store: Store, *names: str) -> None:
     change_book(store, lambda book: book.without(*names))
 
 
+def charge(store: Store, usd: float) -> None:
+    """For time that is in no run's bill."""
+    change_book(store, lambda book: replace(book, removed_usd=book.removed_usd + usd))
+
+
 def limit_of_attempt(run: Run, billing: Billing, max_dollars: float | None) -> float | None:
     """The run's limit in dollars, once the store's budget has set that much aside."""
     book = read_book(run.store)

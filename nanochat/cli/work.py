@@ -29,8 +29,11 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
         raise UserError("`sweep --sky` and `tune --sky` start workers. Use one of those.")
     store, index = open_store(given.get("store"), for_writing=True), int(os.environ.get("SKYPILOT_JOB_RANK", "0"))
     plan = Plan.read(store, given["run_name"], os.environ[JOB_VARIABLE])
-    process = WarmProcess(store, plan.name, as_flags({k: given[k] for k in _OF_THE_MACHINE if k in given}), {}, None)
+    machine = {name: given[name] for name in _OF_THE_MACHINE if name in given}
+    process = WarmProcess(store, plan.name, as_flags(machine), {}, None)
+    worker = Worker(plan, index, store, arguments.stop, terminal, process, Idle())
     with arguments.stop.on_signals():
-        Worker(plan, index, store, arguments.stop, terminal, process, Idle()).work(on_own_vm=True)
+        worker.work(on_own_vm=True)
+        worker.charge_if_unused(Execution(**machine), arguments.started)
     arguments.stop.check()
     return {"name": plan.name, "worker": index}

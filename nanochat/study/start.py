@@ -14,7 +14,7 @@ import torch
 from costs.ledger import total
 from nanochat.billing.estimate import estimate_run
 from nanochat.billing.pricing import find_billing
-from nanochat.billing.spending import CLAIM_S, Hold, change_book, read_book, release, reserve
+from nanochat.billing.spending import CLAIM_S, Hold, charge, read_book, release, reserve
 from nanochat.config import Execution, as_flags, home, usable_cores
 from nanochat.data.prepare import check_local_text
 from nanochat.data.sources import find_source
@@ -107,7 +107,7 @@ def here(work: Work, stop: Stop, terminal: Terminal, *, yes: bool, only_check: b
             for done in [pool.submit(worker.work, on_own_vm=False) for worker in workers]:
                 done.result()
         if idle.usd:
-            change_book(store, lambda book: replace(book, removed_usd=book.removed_usd + idle.usd))
+            charge(store, idle.usd)
             terminal.say(f"Workers that waited for the others cost {dollars(idle.usd)}, besides the runs.")
     return {"quote": quote, "idle_usd": idle.usd}
 

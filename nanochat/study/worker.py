@@ -7,10 +7,12 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
-from nanochat.billing.machine import SINCE_VARIABLE
-from nanochat.billing.spending import release
-from nanochat.config import as_flags
+from nanochat.billing.machine import SINCE_VARIABLE, billed_since
+from nanochat.billing.pricing import find_billing
+from nanochat.billing.spending import charge, release
+from nanochat.config import Execution, as_flags
 from nanochat.errors import EXIT_RESUMABLE, EXIT_STOPPED, BudgetReached
+from nanochat.results.billing import entry
 from nanochat.results.tables import dollars, figure
 from nanochat.stop import Stop, clock
 from nanochat.store import requests
@@ -67,6 +69,12 @@ class Worker:
                     time.sleep(WATCH_EVERY_S / 6)
                     self._idle.add(clock.now() - began)
                     self._billed_until = None
+
+    def charge_if_unused(self, execution: Execution, started: float) -> None:
+        """A VM that came when the work was done has no run to bill its boot and set-up to."""
+        if self._billed_until is None:
+            billing = find_billing(execution, "", 0, 1, self._store)
+            charge(self._store, entry(billing, {"setup": clock.now() - billed_since(started)}, None).cost_usd or 0)
 
     def _progress(self) -> Progress:
         limit = self._plan.max_dollars and max(self._plan.max_dollars - self._idle.usd, 1e-9)

@@ -165,7 +165,7 @@ def test_a_sweep_is_checked_like_a_launch_and_its_workers_are_one_launch_with_on
     sweep = ("sweep", "--sky", ROOT / "sky/h100_spot.yaml", "--store", cli.settings["store"], "--yes", "--json")
     assert "only on this machine" in problems(cli(*sweep, "--data", write(Path("own.jsonl"), saved("jsonl"))))[0]
     tiny = *sweep, *flags(cli.settings | {"run_name": None}), "--name", "s", "--workers", 2, "--upload-text"
-    tiny += "--seeds", "0,1"
+    tiny += "--seeds", "0,1", "--sky-args=--infra nebius"
     launched = cli(*tiny, "--max-dollars", 5, "--price-per-hour", 1).json
     assert len(launched["started"]) == 2 and cli(*tiny, "--max-dollars", 5).json["started"] == []
     assert cli(*tiny, "--max-dollars", 5, "--seeds", "2,3").refused("other runs", "--name")
@@ -177,6 +177,14 @@ def test_a_sweep_is_checked_like_a_launch_and_its_workers_are_one_launch_with_on
     monkeypatch.setenv("NANOCHAT_JOB", call["envs"]["NANOCHAT_JOB"])
     assert cli("work", "--run-name", "s", "--store", call["envs"]["STORE"], call["envs"]["SETTINGS"]).code == 0
     assert set(cli(*tiny).json["runs"].values()) == {"finished"} and len(sky.calls()) == 1
+
+    before = cli("budget", "--json", "--store", cli.settings["store"]).json["spent_usd"]
+    late = {"SKYPILOT_CLUSTER_INFO": '{"cloud": "Nebius"}', "SKYPILOT_INTERNAL_JOB_ID": "1"}
+    for name, value in (call["envs"] | late).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("nanochat.billing.machine._boot", lambda: ("boot", 3600.0))
+    assert cli("work", "--run-name", "s", "--store", call["envs"]["STORE"], "--market=spot").code == 0  # too late
+    assert 1 < cli("budget", "--json", "--store", cli.settings["store"]).json["spent_usd"] - before < 1.5
 
 
 def test_a_spot_sweep_is_quoted_with_neither_skypilot_nor_a_store(cli, sky, s3, monkeypatch):
