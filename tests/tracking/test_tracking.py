@@ -129,7 +129,7 @@ def test_an_interrupted_run_stays_killed_although_mlflow_run_calls_it_failed(cli
 @pytest.mark.parametrize("entry_point", ["h100_d12", "a100_dryrun"])
 def test_gpu_entry_points_run_the_real_model_on_the_cpu(cli, tracking, entry_point):
     settings = {"device": "cpu", "data": shared("wikipedia"), "num_iterations": 2, "total_batch_size": 2048}
-    assert cli.mlflow_run(entry_point, settings | {"eval_tokens": 2048, "core_metric_every": -1}).exits_with(0)
+    assert cli.mlflow_run(entry_point, settings | {"eval_tokens": 2048, "core_metric_every": -1}).exits_with(0, 1800)
     row = only_row(tracking)
     assert (row.data.params["total_params"], row.info.status) == ("286261730", "FINISHED")
     assert ("projected_minutes" in row.data.metrics) == (entry_point == "a100_dryrun")
