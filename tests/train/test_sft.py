@@ -133,7 +133,8 @@ def test_every_form_in_every_format_gives_one_set_of_weights(sft):
 
 
 def weights_of(sft, form, kind):
-    data = save(records(form), kind, Path(form))
+    """The sides are given, since a system text does not decide one and the same words in a prompt do."""
+    data = save([row | {"split": "train" if at else "val"} for at, row in enumerate(records(form))], kind, Path(form))
     result = sft(data=data, columns=COLUMNS.get(form), run_name=None, num_iterations=1)
     assert "warning" not in result.err and result.json["data"]["conversations"] in range(20, 24)
     return result.json["weights_sha256"]
