@@ -71,10 +71,13 @@ def test_a_rejected_record_is_left_out_and_counted(name, good, bad, kind):
 
 
 @pytest.mark.parametrize("mark", [{"label": False}, {"rejected": True}])
-def test_a_rejected_turn_is_not_trained_on(mark):
+def test_a_rejected_turn_is_not_trained_on_and_is_counted(mark):
     question, reply = exchange("a", "b")
-    rows = [{"messages": [question, reply | mark, *exchange("c", "d")]}]
-    assert trained(save(rows, "jsonl", Path("a"))) == [f"d{END}"]
+    rows = [{"messages": [question, reply | mark, *exchange("c", "d")]}] * 2
+    notes = Notes()
+    assert trained(save(rows, "jsonl", Path("a")), notes) == [f"d{END}"] * 2
+    (note,) = notes.messages()
+    assert repr(*mark) in note and note.endswith("and 1 more.")
 
 
 def test_a_class_is_no_verdict():

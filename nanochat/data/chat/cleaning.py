@@ -39,7 +39,7 @@ class Conversation(NamedTuple):
 
 
 def conversation_in(record: Any, columns: ChatColumns, where: str, note: Callable[[str, str], None]) -> Conversation:
-    """A reply that is empty, and each in a record that is rejected, gets a weight of 0.
+    """A reply that is empty or rejected, and each in a record that is rejected, gets a weight of 0.
 
     Raises ValueError for a row that can be skipped, and UserError where only the user can say what a column means.
     """
@@ -51,10 +51,11 @@ def conversation_in(record: Any, columns: ChatColumns, where: str, note: Callabl
     for index, turn in enumerate(turns):
         if turn["role"] == "assistant" and (parts := _parts(turn)) is not None:
             is_empty = all(not part["text"] or part["text"].isspace() for part in parts)
-            if why or is_empty:
+            own = "A reply is empty, and is not trained on" if is_empty else turn.get("rejection")
+            if why or own:
                 turns[index] = turn | {"content": [part | {"weight": 0} for part in parts], "weight": 0}
-            if is_empty and not why:
-                note("A reply is empty, and is not trained on", where)
+            if own and not why:
+                note(own, where)
     messages = checked(turns)
     if why:
         note(why, where)

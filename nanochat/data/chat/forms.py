@@ -99,9 +99,7 @@ class ChatRecord:
             if isinstance(content, list):
                 content = [self._part(part) if isinstance(part, dict) else part for part in content]
             weight = int(weight) if weight in ("0", "1") else weight
-            if not self.columns.literal and rejection(fields.left):
-                weight = 0
-            messages.append({"role": role, "content": content, "weight": weight})
+            messages.append({"role": role, "content": content, "weight": weight, "rejection": rejection(fields.left)})
             self.left_in_turns += [each for each in fields.left.items() if each[0] != "name"]  # the speaker's
         return messages
 
