@@ -221,7 +221,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 def _is_our_output(folder: Path) -> bool:
     """Or else a run's own report would change its text."""
     is_run = (folder / ATTEMPTS / "0001").is_dir()
-    is_report = {each.name for each in folder.glob("*")} == {"report.md", "curves.png"}
+    is_report = {each.name for each in folder.glob("[!.]*")} == {"report.md", "curves.png"}
     return folder == home() or folder.name in ("mlruns", "mlartifacts") or is_run or is_report
 
 

@@ -23,15 +23,20 @@ _MARKS = {side: re.compile(rf"\b({words})(s|ing)?( ?(set|data|mini))?\b") for si
 log = logging.getLogger(__name__)
 
 
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[^\W\d_]+|\d+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
 def _side_named(name: str, anywhere: bool) -> int | None:
-    name = name if anywhere else name.partition(".")[0]
-    words = " ".join(re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+    words = _words(re.sub(r"\d", " ", name if anywhere else name.partition(".")[0]))
     return next((side for side, mark in _MARKS.items() if (mark.search if anywhere else mark.fullmatch)(words)), None)
 
 
 def _is_a_split(names: set[str]) -> bool:
     """Among notes, "blood test.md" is a title. Beside `train.txt`, or among names that mostly have marks, it is one."""
-    marks = [_side_named(name, True) for name in names]
+    sides = {name: _side_named(name, True) for name in names}
+    bare = {_words(_MARKS[side].sub("", _words(name))) for name, side in sides.items() if side is not None}
+    marks = [TRAIN if side is None and _words(name) in bare else side for name, side in sides.items()]  # a, a_test
     mostly = TRAIN in marks and len(set(marks) - {None}) > 1 and 2 * marks.count(None) < len(marks)
     return mostly or any(_side_named(name, False) == TRAIN for name in names)
 

@@ -189,6 +189,8 @@ def test_a_store_inside_the_folder_is_not_part_of_the_text(cli):
     write(Path("notes/a.jsonl"), saved("jsonl"))
     cli.train(data="notes", store="notes/out", num_iterations=1)
     write(Path("notes/out/runs/tiny/report.md"), "The run's report.")
+    for name in ("report.md", "curves.png", ".DS_Store"):
+        write(Path("notes/reports/tiny", name), "What `nanochat report` wrote, once it has been looked at.")
     assert passages_in("notes") == TEXTS
 
 

@@ -236,6 +236,11 @@ def test_a_note_that_speaks_of_a_test_is_no_test_data():
         (["wiki.train.txt", "news_train.txt", "other_test.txt"], [2]),
         (["train.txt", "my_test.txt", *(f"{name}.txt" for name in "wxyz")], [1]),
         (["books_train/a.txt", "books_train/b.txt", "books_test/a.txt"], [2]),
+        (["corpus.txt", "corpus_val.txt", "corpus_test.txt"], [2]),
+        (["wiki.txt", "wiki.test.txt"], [1]),
+        (["books/a.txt", "books/b.txt", "booksTest/a.txt"], [2]),
+        (["blood test.md", "dev setup.md", "x.md"], []),
+        (["blood.md", "blood test.md", *(f"{name}.md" for name in "wxyz")], []),
     ],
 )
 def test_a_word_in_a_title_is_a_mark_only_where_the_files_beside_it_are_a_split(files, left_out):

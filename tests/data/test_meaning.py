@@ -70,7 +70,7 @@ def test_a_rejected_record_is_left_out_and_counted(name, good, bad, kind):
         assert any(repr(name) in note and note.endswith("and 1 more.") for note in notes.messages())
 
 
-@pytest.mark.parametrize("mark", [{"label": False}, {"rejected": True}])
+@pytest.mark.parametrize("mark", [{"label": False}, {"label": 0}, {"rejected": True}])
 def test_a_rejected_turn_is_not_trained_on_and_is_counted(mark):
     question, reply = exchange("a", "b")
     rows = [{"messages": [question, reply | mark, *exchange("c", "d")]}] * 2
@@ -78,6 +78,14 @@ def test_a_rejected_turn_is_not_trained_on_and_is_counted(mark):
     assert trained(save(rows, "jsonl", Path("a")), notes) == [f"d{END}"] * 2
     (note,) = notes.messages()
     assert repr(*mark) in note and note.endswith("and 1 more.")
+    assert trained(save(rows, "jsonl", Path("a")), columns=f"ignore={next(iter(mark))}") == [f"b{END}d{END}"] * 2
+
+
+def test_a_replys_label_that_is_no_verdict_is_refused():
+    question, reply = exchange("a", "b")
+    assert trained(save([{"messages": [question | {"label": 3}, reply]}], "jsonl", Path("a"))) == [f"b{END}"]
+    with pytest.raises(UserError, match="ignore=label"):
+        trained(save([{"messages": [question, reply | {"label": -1}]}], "jsonl", Path("b")))
 
 
 def test_a_class_is_no_verdict():

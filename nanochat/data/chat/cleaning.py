@@ -47,11 +47,12 @@ def conversation_in(record: Any, columns: ChatColumns, where: str, note: Callabl
     if columns.literal:
         return Conversation(checked(parsed.turns), _keys(parsed.turns))
     turns = [_without_markers(turn) for turn in parsed.turns]
-    why = _rejection(parsed, where)
+    why = _rejection(parsed.fields.left, columns, where)
     for index, turn in enumerate(turns):
         if turn["role"] == "assistant" and (parts := _parts(turn)) is not None:
-            is_empty = all(not part["text"] or part["text"].isspace() for part in parts)
-            own = "A reply is empty, and is not trained on" if is_empty else turn.get("rejection")
+            own = _rejection(turn.get("left", {}), columns, where)
+            if all(not part["text"] or part["text"].isspace() for part in parts):
+                own = "A reply is empty, and is not trained on"
             if why or own:
                 turns[index] = turn | {"content": [part | {"weight": 0} for part in parts], "weight": 0}
             if own and not why:
@@ -90,18 +91,19 @@ def _without_markers(turn: Message) -> Message:
     return turn
 
 
-def _rejection(parsed: ChatRecord, where: str) -> str | None:
+def _rejection(fields: dict[str, Any], columns: ChatColumns, where: str) -> str | None:
     """Here a number can only be a verdict, though in a table of texts it may be a class."""
-    for name, value in parsed.fields.left.items():
-        if plain(name) in ("label", "weight", *parsed.columns.names["weight"]) and plain(name) != "loss":
+    fields = {name: value for name, value in fields.items() if plain(name) not in columns.ignored}
+    for name, value in fields.items():
+        if plain(name) in ("label", "weight", *columns.names["weight"]) and plain(name) != "loss":
             if re.fullmatch(r"(?i)0(\.0)?|false", said := str(value).strip()):
                 return left_out_by(name)
             if re.fullmatch(r"-?\d*\.?\d+", said) and float(said) != 1:
                 raise UserError(
-                    f"{where}: {name!r} is {said}, where 0 would leave the record out and 1 would keep it. "
-                    f"If it means something else, give {parsed.columns.flag_with('ignore', [name])}"
+                    f"{where}: {name!r} is {said}, where 0 would leave it out and 1 would keep it. "
+                    f"If it means something else, give {columns.flag_with('ignore', [name])}"
                 )
-    return rejection(parsed.fields.left)
+    return rejection(fields)
 
 
 def _refuse_unused(parsed: ChatRecord, where: str) -> None:

@@ -14,7 +14,6 @@ from nanochat.data.chat.columns import (
     list_in,
     no_conversation,
 )
-from nanochat.data.marks import rejection
 from nanochat.data.readers.columns import Unreadable, plain
 from nanochat.text.conversation import Message
 
@@ -99,7 +98,7 @@ class ChatRecord:
             if isinstance(content, list):
                 content = [self._part(part) if isinstance(part, dict) else part for part in content]
             weight = int(weight) if weight in ("0", "1") else weight
-            messages.append({"role": role, "content": content, "weight": weight, "rejection": rejection(fields.left)})
+            messages.append({"role": role, "content": content, "weight": weight, "left": fields.left})
             self.left_in_turns += [each for each in fields.left.items() if each[0] != "name"]  # the speaker's
         return messages
 
