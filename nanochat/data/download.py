@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 
+from nanochat.cloud import skypilot_cluster
 from nanochat.data.cache import Progress
 from nanochat.errors import HubUnavailable, RunFailed, first_line
 from nanochat.stop import clock
@@ -15,6 +16,7 @@ from nanochat.store.storage import file_sha256, retry
 WORKERS = 8
 HUB_PATIENCE_S = 330  # the hub counts requests over five minutes
 _DROPPED = ("RemoteProtocolError", "ReadError", "ReadTimeout")  # by name, since the hub chooses its HTTP library
+_UNREACHABLE = ("ConnectError", "ConnectTimeout")
 
 
 def download_all(repo: str, paths: Sequence[Path], progress: Progress) -> None:
@@ -43,6 +45,9 @@ def raise_if_busy(error: BaseException | None) -> None:
             raise HubUnavailable(f"it answers {status}") from error
         if type(error).__name__ in _DROPPED:
             raise HubUnavailable("the connection dropped") from error
+        if type(error).__name__ in _UNREACHABLE and skypilot_cluster():  # a laptop may simply be offline
+            clock.beat()
+            raise HubUnavailable("it cannot be reached") from error
         error = error.__cause__ or error.__context__
 
 

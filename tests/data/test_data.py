@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corpora import write
-from helpers import documents, flip_a_byte, write_corpus, write_shard
+from helpers import documents, flip_a_byte, free_port, write_corpus, write_shard
 from hub_server import hub_server
 from nanochat.data import download, packing
 from nanochat.data.packing import Document, pack_crop
@@ -155,6 +155,15 @@ def test_a_dropped_connection_is_resumable(cli, hub, monkeypatch):
     monkeypatch.setattr(download, "HUB_PATIENCE_S", 0)
     monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda seconds: None))
     assert cli.train(data="climbmix", num_data_shards=1).code == 75
+
+
+@pytest.mark.parametrize(("cluster", "code"), [("{}", 1), ('{"cloud": "Nebius"}', 75)])
+def test_a_hub_that_cannot_be_reached_is_waited_for_only_on_a_vm(cli, hub, monkeypatch, cluster, code):
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("SKYPILOT_CLUSTER_INFO", cluster)
+    monkeypatch.setattr(download, "HUB_PATIENCE_S", 0)
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda seconds: None))
+    assert cli.prepare(data="climbmix", num_data_shards=1).code == code
 
 
 def test_a_rate_limit_that_lasts_is_waited_for_and_then_resumable(cli, hub, monkeypatch):
