@@ -2,7 +2,6 @@
 
 import fnmatch
 import re
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -48,26 +47,31 @@ _PARTS = {
 
 def show_store(store: Store, clear_caches: bool, yes: bool, terminal: Terminal) -> dict[str, Any]:
     kept = [*(f"{RUNS}/{name}" for name in run_names(store)), MODELS, UPLOADED_TEXT] * (not clear_caches)
-    caches = {kind: [f"{kind}/{name}" for name in store.folders(kind) if re.fullmatch(_KEY, name)] for kind in CACHES}
-    downloads = store.sizes("downloads") if store.uri == str(home()) else {}
-    downloads = {name: size for name, size in downloads.items() if _DOWNLOADED.fullmatch(name)}
-    parts = {folder: [folder] for folder in kept} | caches
-    sizes = {name: sum(sum(store.sizes(each).values()) for each in folders) for name, folders in parts.items()}
-    sizes = {name: size for name, size in (sizes | {"downloads": sum(downloads.values())}).items() if size}
+    local = LocalStore(home())  # it has this machine's caches, whichever store is in use
+    in_home = "" if store.uri == local.uri else f"{local.uri}/"
+    caches = {
+        prefix + kind: [(place, f"{kind}/{name}") for name in place.folders(kind) if re.fullmatch(_KEY, name)]
+        for prefix, place in {"": store, in_home: local}.items()
+        for kind in CACHES
+    }
+    downloads = {name: size for name, size in local.sizes("downloads").items() if _DOWNLOADED.fullmatch(name)}
+    parts = {folder: [(store, folder)] for folder in kept} | caches
+    sizes = {name: sum(sum(place.sizes(each).values()) for place, each in folders) for name, folders in parts.items()}
+    sizes = {name: size for name, size in (sizes | {f"{in_home}downloads": sum(downloads.values())}).items() if size}
     rows = [[name, megabytes(size), "a cache" * (name not in kept)] for name, size in sizes.items()]
     terminal.table([store.uri, "size", ""], [*rows, ["total", megabytes(sum(sizes.values())), ""]])
     if clear_caches and sizes:
         terminal.confirm("Delete these caches?", yes)
         if running := [each["name"] for each in all_summaries(store) if each["status"] == "running"]:
             raise UserError(f"{running[0]} is running, and may be using the caches. Let it end, or stop it.")
-        with ExitStack() as held:
-            # Every command that works on this machine shares this lock, whichever store it writes to.
-            if isinstance(store, LocalStore) and not held.enter_context(locked(store.root, wait=False)):
+        local.root.mkdir(parents=True, exist_ok=True)
+        with locked(local.root, wait=False) as is_free:  # every command that works on this machine shares it
+            if not is_free:
                 raise UserError("Another nanochat command is using the caches. Let it end, or stop it.")
-            for folder in (folder for folders in caches.values() for folder in folders):
-                store.delete(folder)
+            for place, folder in (each for folders in caches.values() for each in folders):
+                place.delete(folder)
             for name in downloads:
-                store.remove(f"downloads/{name}")
+                local.remove(f"downloads/{name}")
         terminal.say("The caches are cleared.")
     return {"store": store.uri, "bytes": sizes, "total_bytes": sum(sizes.values()), "cleared": clear_caches}
 

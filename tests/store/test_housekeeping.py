@@ -80,6 +80,12 @@ def test_clearing_caches_spares_the_users_own_folders(cli):
     assert cli("store", "--store", "mine", "--clear-caches", "--yes").code == 0 and all(map(Path.exists, own))
 
 
+def test_this_machines_caches_are_cleared_whichever_store_is_in_use(cli, home):
+    cli.train(store="project")
+    assert cli("store", "--store", "project", "--json").json["bytes"][str(home / "rows")]
+    assert cli("store", "--store", "project", "--clear-caches", "--yes").code == 0 and not list(home.glob("rows/*"))
+
+
 def test_clearing_caches_takes_only_our_own_downloads(cli, home):
     key = "0" * 24
     ours = ["climbmix/shard_00001.parquet", f"s3/{key}", f"eval-bundle-{key}.zip", f"builtin-{key}/shard_00000.parquet"]
