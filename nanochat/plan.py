@@ -155,11 +155,17 @@ def rates_at(step: int, experiment: Experiment, plan: Plan) -> Rates:
     )
 
 
-def idle_settings(experiment: Experiment) -> dict[str, str]:
+def follows_ratio(experiment: Experiment) -> bool:
+    """Once the steps are given in another way, the ratio cancels out of the batch and the weight decay."""
+    return experiment.num_iterations == experiment.target_flops == AUTO
+
+
+def idle_settings(experiment: Experiment, dry_run: bool = False) -> dict[str, str]:
     """Those that are not at their defaults and yet change nothing, each with a message."""
+    has_steps = experiment.num_iterations != AUTO and not dry_run  # whose steps are not those that it projects
     reasons = {
         "ngram_lr": not model_config(experiment).ngram_rows and "without n-gram tables. Add --recipe fast",
-        "target_flops": experiment.num_iterations != AUTO and "beside --num-iterations. Give --num-iterations auto",
+        "target_flops": has_steps and "beside --num-iterations. Give --num-iterations auto",
         "final_lr_frac": not experiment.warmdown_ratio and "with no warmdown. Raise --warmdown-ratio",
     }
     given = [name for name in reasons if getattr(experiment, name) != getattr(Experiment(), name)]

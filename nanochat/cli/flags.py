@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import logging
 import math
 import re
 from collections.abc import Callable, Collection
@@ -14,7 +15,7 @@ from typing import Any, NoReturn, get_args
 
 from nanochat.config import AUTO, WHAT_IT_MEASURES, Execution, Experiment, Sampling, as_flags, flag
 from nanochat.errors import UserError
-from nanochat.presets import PRESETS
+from nanochat.presets import CAVEATS, PRESETS
 from nanochat.spot.task import Task
 from nanochat.store.records import Settings
 from nanochat.train.settings import merge_settings
@@ -198,6 +199,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_settings(arguments: argparse.Namespace) -> tuple[Experiment, Execution]:
+    if arguments.preset in CAVEATS:
+        logging.getLogger(__name__).warning(CAVEATS[arguments.preset])
     return merge_settings(arguments.preset, given_settings(arguments))
 
 

@@ -47,8 +47,11 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     from nanochat.study.plan import Search
     from nanochat.study.sweep import Options, tune
 
-    start, seed = asdict(experiment), experiment.seed
-    search = Search(space, start, arguments.trials, seed, [seed + 1001 + n for n in range(arguments.confirm_seeds)])
+    # A branch has all of its settings from its parent, and none from the preset.
+    own = {each.name for each in fields(Experiment) if execution.from_ or each.name in arguments}
+    start = None if execution.from_ else arguments.preset, {name: getattr(experiment, name) for name in sorted(own)}
+    fresh_seeds = [experiment.seed + 1001 + n for n in range(arguments.confirm_seeds)]
+    search = Search(space, *start, arguments.trials, experiment.seed, fresh_seeds)
     point = Point("", options["flags"], experiment, execution)
     with closing(Tracker("MLFLOW_RUN_ID" in os.environ, terminal)):  # the runs have rows of their own
         return tune(point, search, Options(name, **options), arguments.stop, terminal)

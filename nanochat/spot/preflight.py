@@ -15,7 +15,7 @@ from costs.estimate import Workload
 from costs.prices import GPU_MEMORY_GB
 from nanochat.billing.estimate import preemption_rate, workload
 from nanochat.billing.spending import require_prices
-from nanochat.config import Experiment, as_flags, home, read_fields
+from nanochat.config import AUTO, Experiment, as_flags, home, read_fields
 from nanochat.data.sources import Source, find_source, is_local
 from nanochat.errors import RunFailed, UserError
 from nanochat.export.formats import check_can_log
@@ -48,7 +48,7 @@ TIME_MARGIN = 1.1
 MOST_TRIALS = 4  # of the code, for a sweep's first different settings
 TRIAL: Settings = {"data": "builtin", "val_data": None, "text_column": None, "encoding": None, "vocab_size": 512}
 TRIAL |= {"depth": 2, "aspect_ratio": 32, "head_dim": 32, "max_seq_len": 64, "total_batch_size": 128}
-TRIAL |= {"num_iterations": 2, "eval_tokens": 128, "num_data_shards": 1}
+TRIAL |= {"num_iterations": 2, "target_flops": AUTO, "eval_tokens": 128, "num_data_shards": 1}
 TRIAL_EXECUTION = ["--device=cpu", "--cloud=none", "--tracking=0", "--report=0", "--core-metric-every=-1"]
 
 
@@ -241,7 +241,7 @@ class Preflight:
             name = derived_name(source.settle(experiment), source.identity, measured)
             launch.point = replace(launch.point, name=name)
         launch.before = next((run for run in self.runs if run["name"] == launch.point.name), None)
-        if not launch.before and (idle := idle_settings(experiment)):
+        if not launch.before and (idle := idle_settings(experiment, point.execution.dry_run)):
             raise UserError(" ".join(idle.values()))
         if point.execution.stored_code and not (launch.before or point.execution.from_):
             raise UserError("--stored-code needs a run that has begun. Name one with --run-name or --from.")

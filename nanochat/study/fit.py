@@ -88,7 +88,7 @@ class Ladder:
             if excess(most) <= 0:
                 tokens = brentq(excess, fewest, most) if excess(fewest) > 0 else fewest
                 steps = math.ceil(tokens / plan.total_batch_size)
-                experiment = replace(self.experiment, depth=depth, num_iterations=steps)
+                experiment = replace(self.experiment, depth=depth, num_iterations=steps, target_flops=AUTO)
                 rows = estimate_run(experiment, self.execution, self._summaries)["estimates"]
                 options += [(row, experiment) for row in rows]
         if not options:
@@ -121,7 +121,7 @@ class Ladder:
         depths = sorted({run["experiment"]["depth"] for run in runs})
         depths = depths[-2:] if depths[1:] else [depths[0], math.ceil(MOST_DEEPER * depths[0])]
         steps = longer * max(run["num_iterations"] for run in runs)
-        varied = ("--depth=", "--num-iterations=", "--seed=")
+        varied = ("--depth=", "--num-iterations=", "--target-flops=", "--seed=")
         flags = [each for each in _flags(experiment, execution) if not each.startswith(varied)]
         axes = f"depth={depths[0]},{depths[1]}", f"num_iterations={max(steps // 2, 1)},{steps},{2 * steps}"
         seed = 1 + max(run["experiment"]["seed"] for run in runs)  # so that no run is paid for twice

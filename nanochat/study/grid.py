@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from nanochat.config import HOW_IT_COMPUTES, NEVER, Execution, Experiment, read_fields
 from nanochat.data.sources import find_source
 from nanochat.errors import UserError
-from nanochat.plan import idle_settings, make_plan, model_config
+from nanochat.plan import follows_ratio, idle_settings, make_plan, model_config
 from nanochat.results.compare import why_unusable
 from nanochat.results.summary import Summary
 from nanochat.store import source
@@ -80,7 +80,7 @@ def as_their_versions_read(cells: list[Cell]) -> list[Cell]:
 
 def distinct(cells: list[Cell]) -> list[Cell]:
     """Without those that would train the same weights as an earlier one. An axis that changes nothing is refused."""
-    idle = [idle_settings(cell.point.experiment) for cell in cells]
+    idle = [idle_settings(cell.point.experiment, cell.point.execution.dry_run) for cell in cells]
     for name, why in (pair for each in idle for pair in each.items()):
         in_effect = [cell.point.experiment for cell, each in zip(cells, idle, strict=True) if name not in each]
         if all(getattr(each, name) == getattr(Experiment(), name) for each in in_effect):
@@ -108,7 +108,8 @@ def _effect(cell: Cell) -> str:
     config = model_config(cell.point.experiment)
     windows = [min(config.window(layer), config.context) for layer in range(config.depth)]
     execution = asdict(cell.point.execution) | {"from_": None}
-    return str([cell.own_experiment | {"window_pattern": windows}, execution, cell.version.training_sha256])
+    ratio = {} if follows_ratio(cell.point.experiment) else {"target_param_data_ratio": None}
+    return str([cell.own_experiment | {"window_pattern": windows} | ratio, execution, cell.version.training_sha256])
 
 
 def equal_run(cell: Cell, runs: list[Summary]) -> Summary | None:

@@ -27,7 +27,8 @@ class Item:
 @dataclass(frozen=True)
 class Search:
     space: dict[str, dict[str, Any]]  # for each setting: `choices`, or `low`, `high` and `log`
-    start: Settings  # the whole experiment
+    preset: str | None
+    given: Settings  # over the preset's
     trials: int
     seed: int  # that all trials share
     fresh_seeds: list[int]

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from nanochat.config import Experiment, as_flags, read_fields
+from nanochat.config import Experiment, as_flags
 from nanochat.errors import UserError
 from nanochat.results.compare import why_unusable
 from nanochat.results.sweeps import as_study, name_in_sweep
@@ -13,6 +13,7 @@ from nanochat.store.run import Run
 from nanochat.store.storage import Store
 from nanochat.study.plan import Item, Plan, Search
 from nanochat.study.progress import Progress
+from nanochat.train.settings import merge_settings
 
 RANDOM_TRIALS = 4  # before the model of the results is trusted
 # Under a falling rate, the order of runs part-way says little of their order at the end. So a trial is given up only
@@ -120,8 +121,9 @@ def _as_trained(plan: Plan, settings: Settings) -> tuple[Settings, float]:
     """With any setting that does nothing beside the others at its default; and the run's FLOPs."""
     from nanochat.plan import idle_settings, make_plan  # and so torch, which a sweep's worker does without
 
+    assert plan.search
     try:
-        experiment = replace(read_fields(Experiment, plan.search.start if plan.search else {}), **settings)
+        experiment = merge_settings(plan.search.preset, plan.search.given | settings)[0]
         defaults = {name: getattr(Experiment(), name) for name in idle_settings(experiment)}
         return settings | defaults, make_plan(experiment).flops
     except UserError:  # the trial will fail with this message
@@ -130,7 +132,8 @@ def _as_trained(plan: Plan, settings: Settings) -> tuple[Settings, float]:
 
 def _item(plan: Plan, like: Item, axis: str, number: int, settings: Settings) -> Item:
     name = name_in_sweep(plan.name, {axis: str(number), "seed": str(settings["seed"])})
-    return replace(like, name=name, settings=settings, flags=plan.items[0].flags + as_flags(settings))
+    changed = settings if number else {"seed": settings["seed"]}  # the baseline is the user's command as it stands
+    return replace(like, name=name, settings=settings, flags=plan.items[0].flags + as_flags(changed))
 
 
 def _rounded(value: Any, axis: Settings) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from nanochat.data.sources import find_source
 from nanochat.errors import UserError
-from nanochat.plan import idle_settings, make_plan
+from nanochat.plan import follows_ratio, idle_settings, make_plan
 from nanochat.results.index import all_summaries
 from nanochat.results.summary import Summary
 from nanochat.results.sweeps import name_in_sweep, planned_space
@@ -80,7 +80,7 @@ def sweep(cells: list[Cell], options: Options, stop: Stop, terminal: Terminal) -
 
 
 def tune(point: Point, wanted: Search, options: Options, stop: Stop, terminal: Terminal) -> dict[str, Any]:
-    own, first = Version.of(OWN_CODE), {name: wanted.start[name] for name in (*wanted.space, "seed")}
+    own, first = Version.of(OWN_CODE), {name: getattr(point.experiment, name) for name in (*wanted.space, "seed")}
     point = replace(point, name=name_in_sweep(options.name, {"trial": "0", "seed": str(wanted.seed)}))
     _check_searchable(point, wanted)
     store, known = _store_if_any(point, options)
@@ -162,6 +162,11 @@ def _check_same_code(name: str, point: Point, version: Version, store: Store) ->
 
 def _check_searchable(point: Point, wanted: Search) -> None:
     """A setting that does nothing may still be searched together with one that gives it an effect."""
+    if "target_param_data_ratio" in wanted.space and not follows_ratio(point.experiment):
+        raise UserError(
+            "The baseline's steps do not follow from --target-param-data-ratio. To search that, give "
+            "--num-iterations auto, and no --target-flops."
+        )
     ends = {name: axis.get("choices") or [axis["low"], axis["high"]] for name, axis in wanted.space.items()}
     others: list[Settings] = [{}] + [{name: value} for name, values in ends.items() for value in values]
     for name, values in ends.items():

@@ -99,7 +99,7 @@ def _check_not_stopped(run: Run) -> None:
 def _open_run(job: Job, run: Run, started: float, views: Views) -> Terms:
     """Find or create it."""
     execution, billing, before = job.execution, _billing(job, run.store), run.read()
-    if not before and (idle := idle_settings(job.experiment)):
+    if not before and (idle := idle_settings(job.experiment, execution.dry_run)):
         raise UserError(" ".join(idle.values()))
     if execution.log_model:
         check_can_log(execution)

@@ -1,24 +1,19 @@
 """A run's settings: the user's flags, over those of the run that it starts from, over the preset's."""
 
-import logging
 from dataclasses import dataclass, replace
 
 from nanochat.config import AUTO, HORIZON, Execution, Experiment, as_flags, first_step, read_fields
 from nanochat.errors import UserError
-from nanochat.presets import CAVEATS, DRY_RUN_STEPS, PRESETS
+from nanochat.presets import DRY_RUN_STEPS, PRESETS
 from nanochat.store.records import Settings
 
 SIZES = {"depth", "aspect_ratio", "head_dim", "vocab_size", "total_batch_size"}
-
-log = logging.getLogger(__name__)
 
 
 def merge_settings(preset_name: str | None, given: Settings) -> tuple[Experiment, Execution]:
     if preset_name not in (None, *PRESETS):  # a task's
         raise UserError(f"{preset_name} is not a preset of `train`. Start that task with `sky jobs launch`.")
     preset = PRESETS.get(preset_name or "", {})
-    if preset_name in CAVEATS:
-        log.warning(CAVEATS[preset_name])
     if "num_iterations" not in given and given.keys() & HORIZON:  # the user's horizon replaces any other
         given = {"num_iterations": AUTO, "target_flops": AUTO} | given
     experiment: Experiment

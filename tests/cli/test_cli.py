@@ -93,6 +93,13 @@ def test_a_dry_run_projects_the_full_run(cli):
         )
 
 
+def test_a_dry_run_projects_a_horizon_in_flops(cli):
+    plan = cli("plan", "--json", *flags(cli.settings | {"num_iterations": 1})).json
+    flops = 600 * plan["flops_per_token"] * plan["total_batch_size"]
+    result = cli.train(dry_run=1, target_flops=flops, num_iterations=None).json
+    assert result["projection"]["projected_minutes"] == pytest.approx(10 * result["step_s"])
+
+
 def test_a_dry_run_is_short_whatever_the_preset():
     assert parse("--preset", "h100_d12", "--dry-run")[0].num_iterations == 30
     assert parse("--dry-run", "--num-iterations", "5")[0].num_iterations == 5

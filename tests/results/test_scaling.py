@@ -103,6 +103,21 @@ def test_a_fit_names_the_runs_to_add_and_then_a_command_that_reaches_the_target(
 
 
 @pytest.mark.slow
+def test_the_commands_from_a_ladder_of_equal_compute_can_be_run(cli):
+    cli.settings |= {"price_per_hour": 1, "eval_every": 1000, "device_batch_size": 4, "unembedding_lr": 0.1}
+    cli.settings |= {"aspect_ratio": 32, "num_iterations": None}
+    for depth in (2, 1):
+        for flops in (6e8, 12e8, 24e8):
+            reached = cli.train(run_name=f"ladder-{depth}-{flops:.0f}", depth=depth, target_flops=flops).json["val_bpb"]
+        if depth == 2:
+            more = cli("estimate", "--fit", "ladder-*").err.partition("Add runs with: nanochat ")[2]
+            assert cli(*shlex.split(more), "--check").code == 0
+    best = cli("estimate", "--fit", "ladder-*", "--target-bpb", reached, "--json").json["recommended"]
+    trained = cli(*shlex.split(best["command"])[1:], "--tracking", 0, "--report", 0, "--json").json
+    assert trained["num_iterations"] == best["num_iterations"]
+
+
+@pytest.mark.slow
 def test_a_real_ladder_predicts_a_run_of_twice_the_compute_and_reaches_a_target(cli, capsys):
     cli.settings |= {"data": shared("wikipedia"), "vocab_size": 2048, "aspect_ratio": 32, "head_dim": 32}
     cli.settings |= {"max_seq_len": 128, "total_batch_size": 2048, "device_batch_size": 16, "warmup_steps": None}

@@ -141,6 +141,7 @@ def test_a_resume_is_checked_against_the_stored_run(cli, sky):
 def test_code_that_cannot_train_is_caught_on_the_laptop(sky, tmp_path, monkeypatch):
     monkeypatch.setattr(Preflight, "_try_the_code", sky.trial)
     assert sky.launch("--check").json["problems"] == []
+    assert sky.launch("--check", "--target-flops", 1e18).json["problems"] == []
     for folder in ("nanochat", "costs", "entrypoints"):
         shutil.copytree(ROOT / folder, tmp_path / "edited" / folder)
     model = tmp_path / "edited/nanochat/model/gpt.py"

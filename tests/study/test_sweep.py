@@ -100,6 +100,7 @@ def test_an_equal_run_is_used_again(cli):
     [
         (["--vary", "ngram_lr=0.1,0.3"], "--ngram-lr does nothing"),
         (["--vary", "window_pattern=L,SL"], "gives the same model"),
+        (["--vary", "target_param_data_ratio=5,10"], "gives the same model"),
         (["--vary", "code=nowhere,."], "no commit"),
         (["--max-dollars", 1], "--price-per-hour"),
         (["--workers", 0], "--workers"),

@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from helpers import flags
+from nanochat.cli.flags import parse_settings
+from nanochat.plan import make_plan
 from nanochat.results.verdict import judge
 from nanochat.store.run import Run
 from nanochat.study import search
@@ -48,6 +50,7 @@ def test_a_search_starts_from_the_present_settings_survives_a_bad_trial_confirms
         ("lr=1:2", "matrix_lr"),
         ("vocab_size=300,400", "sweep"),
         ("ngram_lr=0.1:1", "does nothing"),
+        ("target_param_data_ratio=5:20", "--num-iterations auto"),
     ],
 )
 def test_a_bad_space_is_refused(cli, axis, said):
@@ -65,6 +68,24 @@ def test_a_search_is_never_answered_with_one_over_other_ranges_or_in_another_pre
     cli.train(run_name="t-trial=0-seed=0"), stopped_early("--search", *asked[0])
     assert stopped_early("--search", *asked[1]).refused("--name")
     assert stopped_early("--search", *asked[2]).refused("--dtype", "--name")
+
+
+@pytest.mark.parametrize(
+    "given", ["--preset main --search depth=2,4", "--preset h100_d12 --num-iterations 5000 --search depth=12,14"]
+)
+def test_a_search_plans_with_the_runs_that_its_flags_give(cli, monkeypatch, given):
+    works = []
+    monkeypatch.setattr("nanochat.study.sweep._carry_out", lambda work, *_: works.append(work) or {})
+    assert cli("tune", *given.split()).code == 0
+    plan = works[0].plan
+    (first,), progress = plan.items, Progress(plan, [], {})
+    second = search._new_trial(progress, plan.search, plan.items)
+    assert second.flops == make_plan(parse_settings(plan.flags + second.flags)[0]).flops > first.flops
+
+    monkeypatch.setattr(search, "trials_of", lambda _: [first, second])
+    monkeypatch.setattr(search, "best_trial", lambda _: 1)
+    baseline = parse_settings(plan.flags + search.confirming(progress)[0].flags)
+    assert baseline == parse_settings([*plan.flags, "--seed=1001"])
 
 
 def test_two_whole_pairs_give_a_verdict_unless_another_has_failed():
@@ -86,7 +107,7 @@ def simulated(score, trials, max_dollars=None):
     """The search's own decisions, over runs that cost a dollar and finish at once."""
     space = {"matrix_lr": {"choices": list(range(100))}}
     first = Item("t-trial=0-seed=0", {"matrix_lr": 0, "seed": 0}, [], "", "", 1)
-    plan = Plan("t", "id", [], [first], "", 1, max_dollars, None, Search(space, {}, trials, 0, [1, 2, 3]))
+    plan = Plan("t", "id", [], [first], "", 1, max_dollars, None, Search(space, None, {}, trials, 0, [1, 2, 3]))
     claims, runs = [], {}
     while chosen := search.next_run(Progress(plan, claims, runs), 0):
         item = chosen[0]
