@@ -16,7 +16,7 @@ from nanochat.store.storage import file_sha256, retry
 WORKERS = 8
 HUB_PATIENCE_S = 330  # the hub counts requests over five minutes
 _DROPPED = ("RemoteProtocolError", "ReadError", "ReadTimeout")  # by name, since the hub chooses its HTTP library
-_UNREACHABLE = ("ConnectError", "ConnectTimeout")
+_UNREACHABLE = ("ConnectError", "ConnectTimeout", "ConnectionError")
 
 
 def download_all(repo: str, paths: Sequence[Path], progress: Progress) -> None:

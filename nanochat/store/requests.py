@@ -5,6 +5,8 @@ import os
 import uuid
 from typing import TypedDict
 
+from nanochat.config import NEVER
+from nanochat.errors import RunFailed
 from nanochat.store.history import History
 from nanochat.store.records import checked
 from nanochat.store.run import Run
@@ -69,11 +71,12 @@ def forget_run(run: Run) -> None:
         run.store.delete(f"{REQUESTS}/{run.name}")
 
 
-def count_start(store: Store, run_name: str | None) -> int:
-    """How many times this job has begun before without getting as far as that run."""
-    before = len(store.sizes(_starts(run_name)))
-    store.write(f"{_starts(run_name)}/{before}", b"")
-    return before
+def count_start(store: Store, run_name: str | None, limit: int) -> None:
+    """Fails for good once this job has begun so many times without getting as far as `forget_starts`."""
+    if limit != NEVER:
+        if (before := len(store.sizes(_starts(run_name)))) >= limit:
+            raise RunFailed(f"This job has failed to start {limit} times in a row. See its log, and launch it again.")
+        store.write(f"{_starts(run_name)}/{before}", b"")
 
 
 def forget_starts(store: Store, run_name: str | None) -> None:

@@ -1,5 +1,7 @@
 """Runs the stages of the pipeline, each as a command in a process of its own, and reports on them together."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from costs.ledger import dollars as cost_of
@@ -18,7 +20,9 @@ from nanochat.results.tables import dollars, duration
 from nanochat.stop import Stop
 from nanochat.store.locations import bucket_opener, writable_store
 from nanochat.store.records import Settings
-from nanochat.store.run import Run
+from nanochat.store.requests import count_start, forget_starts, this_job
+from nanochat.store.run import PATIENCE_S, Run
+from nanochat.store.storage import Store, retry
 from nanochat.tracking.terminal import Terminal
 
 
@@ -29,7 +33,7 @@ def speedrun(
     execution, name = read_fields(Execution, train), train["run_name"]
     store = writable_store(execution)
     base, tuned = Run(store, name), Run(store, f"{name}-sft")
-    with stop.on_signals(), stop.interruptible():
+    with stop.on_signals(), stop.interruptible(), _few_relaunches(store, execution, "check"):
         tuning = read_fields(Finetuning, sft | {"num_iterations": AUTO})
         if not base.read():  # not on a resume, which the hub being away must not end
             find_conversations(tuning, bucket_opener(execution)).check()
@@ -53,9 +57,11 @@ def speedrun(
     stage("sft", sft)
     if execution.node_rank:
         return {}
-    stage("eval", evaluation)
-    if execution.core_metric_every != NEVER and spent["core"] is None:  # its bundle was out of reach then
-        stage("eval", evaluation | {"model": name, "what": "core", "max_per_task": execution.core_metric_max_per_task})
+    with _few_relaunches(store, execution, "eval"):
+        stage("eval", evaluation)
+        if execution.core_metric_every != NEVER and spent["core"] is None:  # its bundle was out of reach then
+            core = {"model": name, "what": "core", "max_per_task": execution.core_metric_max_per_task}
+            stage("eval", evaluation | core)
 
     totals = _write_report(base, tuned)
     if execution.tracking:
@@ -64,6 +70,17 @@ def speedrun(
     terminal.say(f"\nDone in {took}, for {cost}. Report: {totals['report']}", "bold")
     terminal.say(f"Talk to it: nanochat serve --model {tuned.name} --store {store.uri}")
     return {"base": name, "model": tuned.name, **totals}
+
+
+@contextmanager
+def _few_relaunches(store: Store, execution: Execution, part: str) -> Iterator[None]:
+    """Outside training there is no attempt for a limit to count, and no budget."""
+    name, counts = f"{execution.run_name}/{part}", this_job() and not execution.node_rank
+    if counts:
+        retry(lambda: count_start(store, name, execution.max_stalled_attempts), PATIENCE_S)
+    yield
+    if counts:
+        retry(lambda: forget_starts(store, name), PATIENCE_S)
 
 
 def _write_report(base: Run, tuned: Run) -> dict[str, Any]:

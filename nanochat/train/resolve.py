@@ -19,10 +19,10 @@ from nanochat.billing.machine import SINCE_VARIABLE
 from nanochat.billing.pricing import find_billing, find_saving, start_billing
 from nanochat.billing.spending import limit_of_attempt, require_prices
 from nanochat.checkpoint import Checkpoint, Damaged, list_checkpoints
-from nanochat.config import NEVER, Execution
+from nanochat.config import Execution
 from nanochat.data.cache import Cache
 from nanochat.device.ranks import Ranks
-from nanochat.errors import BudgetReached, RunFailed, Stopped, UserError
+from nanochat.errors import BudgetReached, Stopped, UserError
 from nanochat.export.formats import check_can_log
 from nanochat.footprint import check_disk, check_memory, checkpoint_bytes
 from nanochat.plan import idle_settings
@@ -86,9 +86,7 @@ def _check_relaunch(store: Store, execution: Execution) -> None:
     """Finding the data can itself end in a relaunch, before there is an attempt for any limit to count."""
     if execution.run_name:
         _check_not_stopped(Run(store, execution.run_name))
-    limit = execution.max_stalled_attempts
-    if limit != NEVER and retry(lambda: count_start(store, execution.run_name), PATIENCE_S) >= limit:
-        raise RunFailed(f"This job has failed to start {limit} times in a row. See its log, and launch it again.")
+    retry(lambda: count_start(store, execution.run_name, execution.max_stalled_attempts), PATIENCE_S)
 
 
 def _check_not_stopped(run: Run) -> None:
