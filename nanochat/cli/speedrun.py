@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import fields
 
-from nanochat.cli.flags import EVAL_EXECUTION, PRETRAINING_ONLY, Parser, add_fields, add_switch
+from nanochat.cli.flags import EVAL_EXECUTION, PRETRAINING_ONLY, Parser, add_fields, add_switch, given_settings
 from nanochat.config import Execution, Experiment, Finetuning, Scoring, as_flags, read_fields
 from nanochat.presets import SPEEDRUNS
 from nanochat.store.provenance import training_sha256
@@ -14,8 +14,9 @@ from nanochat.store.records import Settings
 from nanochat.store.storage import fingerprint
 from nanochat.tracking.terminal import Terminal
 from nanochat.tracking.tracker import Tracker
+from nanochat.train.settings import over_preset
 
-_EXPERIMENT, _EXECUTION = ([spec.name for spec in fields(kind)] for kind in (Experiment, Execution))
+_EXECUTION = [spec.name for spec in fields(Execution)]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,13 +42,15 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
 
 def _settings_by_stage(arguments: argparse.Namespace) -> tuple[Settings, Settings, Settings]:
     preset, given = SPEEDRUNS[arguments.preset], vars(arguments)
-    train = preset["train"] | {key: value for key, value in given.items() if key in _EXPERIMENT + _EXECUTION}
-    execution, experiment = read_fields(Execution, train), read_fields(Experiment, train)
+    experiment, execution = over_preset(preset["train"], given_settings(arguments))
+    length = {"num_iterations": experiment.num_iterations, "num_data_shards": experiment.num_data_shards}
+    train = preset["train"] | given_settings(arguments) | length
     name = execution.run_name or f"speedrun-{fingerprint(vars(experiment), training_sha256())[:8]}"
     sets = {"chat_sets": given["chat_sets"]} if "chat_sets" in given else {}
     shared = {key: value for key, value in train.items() if key in _EXECUTION}
     sft = {key: value for key, value in shared.items() if key not in PRETRAINING_ONLY} | preset["sft"] | sets
     sft |= {"model": name, "run_name": f"{name}-sft", "data": arguments.sft_data}
+    sft |= {"encoding": experiment.encoding} if experiment.encoding and arguments.sft_data != "mixture" else {}
     own = {"num_iterations": "sft_iterations", "columns": "sft_columns", "skip_bad_rows": "sft_skip_bad_rows"}
     sft |= {key: given[name] for key, name in own.items() if given[name]}
     evaluation = {key: value for key, value in shared.items() if key in EVAL_EXECUTION} | preset["eval"] | sets

@@ -35,14 +35,17 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     from nanochat.study.sweep import Options, sweep
 
     versions = {ref: Version.of(ref) for ref in axes.get("code", [OWN_CODE])}
-    experiment, execution = flags.read_settings(arguments)
+    chosen_in = [dict(zip(axes, values, strict=True)) for values in grid]
+    words_of = [options["flags"] + as_flags({k: v for k, v in chosen.items() if k != "code"}) for chosen in chosen_in]
+    try:
+        experiment, execution = flags.read_settings(arguments)
+    except UserError:  # an axis may be what makes them whole, as more steps do for a branch
+        experiment, execution = flags.parse_settings(words_of[0])
     codes = [each.training_sha256 for each in versions.values()]
     derived = fingerprint(asdict(experiment), execution.dtype, execution.fp8, sorted(axes), codes)
     name = arguments.name or f"sweep-{derived[:6]}"
     cells = []
-    for values in grid:
-        chosen = dict(zip(axes, values, strict=True))
-        words = options["flags"] + as_flags({key: value for key, value in chosen.items() if key != "code"})
+    for chosen, words in zip(chosen_in, words_of, strict=True):
         point = Point(name_in_sweep(name, chosen), words, *flags.parse_settings(words))
         cells.append(Cell(point, chosen, versions[chosen.get("code", OWN_CODE)], asdict(point.experiment)))
     if len({cell.point.name for cell in cells}) < len(cells):

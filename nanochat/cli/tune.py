@@ -39,6 +39,8 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     if not (2 <= arguments.trials <= MAX_TRIALS and 2 <= arguments.confirm_seeds <= MAX_SEEDS):
         raise UserError(f"--trials must be from 2 to {MAX_TRIALS}, and --confirm-seeds from 2 to {MAX_SEEDS}.")
     options, (experiment, execution) = flags.worker_options(arguments), flags.read_settings(arguments)
+    if execution.dry_run:
+        raise UserError(f"A search trains each run in full, which {arguments.preset} does not. Give --preset h100_d12.")
     if execution.eval_every < 0:
         raise UserError("A search ranks its trials by val_bpb. Leave out --eval-every -1.")
     space = dict(_axis(axis, options["flags"]) for text in arguments.search for axis in text.split(";"))
@@ -47,11 +49,9 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Mapping[str, objec
     from nanochat.study.plan import Search
     from nanochat.study.sweep import Options, tune
 
-    # A branch has all of its settings from its parent, and none from the preset.
-    own = {each.name for each in fields(Experiment) if execution.from_ or each.name in arguments}
-    start = None if execution.from_ else arguments.preset, {name: getattr(experiment, name) for name in sorted(own)}
+    given = {name: value for name, value in asdict(experiment).items() if name in arguments}
     fresh_seeds = [experiment.seed + 1001 + n for n in range(arguments.confirm_seeds)]
-    search = Search(space, *start, arguments.trials, experiment.seed, fresh_seeds)
+    search = Search(space, arguments.preset, given, arguments.trials, experiment.seed, fresh_seeds)
     point = Point("", options["flags"], experiment, execution)
     with closing(Tracker("MLFLOW_RUN_ID" in os.environ, terminal)):  # the runs have rows of their own
         return tune(point, search, Options(name, **options), arguments.stop, terminal)

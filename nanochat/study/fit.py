@@ -27,6 +27,7 @@ from nanochat.config import (
     read_fields,
 )
 from nanochat.data.holdout import is_published
+from nanochat.data.shards import NAMED_SETS
 from nanochat.errors import UserError
 from nanochat.plan import make_plan
 from nanochat.results.compare import LENGTH, recipe_of, why_unusable
@@ -156,6 +157,8 @@ def _comparable(runs: list[Summary], given: Settings) -> tuple[list[Summary], di
 def _settings_of(run: Summary, given: Settings) -> tuple[Experiment, Execution]:
     used = run["attempts"][-1]["execution"] if run["attempts"] else {}
     values = run["experiment"] | {key: used[key] for key in HOW_IT_COMPUTES + WHAT_IT_MEASURES if key in used}
+    if values["data"] in NAMED_SETS:  # as many as a run needs, or a longer one would repeat its text
+        values |= {"num_data_shards": AUTO}
     if given.keys() & HORIZON and "num_iterations" not in given:
         values |= {"num_iterations": AUTO, "target_flops": AUTO}
     return read_fields(Experiment, values | given), read_fields(Execution, values | given)

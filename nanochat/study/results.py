@@ -91,7 +91,8 @@ def of_search(progress: Progress, terminal: Terminal) -> dict[str, Any]:
     if winner is None:
         return result
     settings = {name: trials[winner].settings[name] for name in plan.space}
-    command = shlex.join(["nanochat", "train", *progress.plan.flags, *as_flags(settings if winner else {})])
+    changed = {name: value for name, value in trials[winner].settings.items() if winner and name != "seed"}
+    command = shlex.join(["nanochat", "train", *progress.plan.flags, *as_flags(changed)])
     val_bpb = search.score(progress, trials[winner])
     best = {"trial": winner, "settings": settings, "trial_val_bpb": val_bpb, "val_bpb": val_bpb, "command": command}
     verdict, comparison = "not confirmed" if winner else "baseline", None

@@ -1,5 +1,6 @@
 """`tune`: which settings to try next, which trials to give up, and the runs that confirm the winner."""
 
+import itertools
 import math
 from dataclasses import replace
 from typing import Any
@@ -62,13 +63,12 @@ def is_cut_short(progress: Progress) -> bool:
     """Whether there are trials left to try."""
     search = progress.plan.search
     assert search
-    return len(trials_of(progress)) < min(search.trials, math.prod(map(_size, search.space.values())))
-
-
-def _size(axis: Settings) -> float:
-    if "choices" in axis:
-        return len(axis["choices"])
-    return axis["high"] - axis["low"] + 1 if isinstance(axis["low"], int) else math.inf
+    tried, axes = [item.settings for item in trials_of(progress)], search.space.values()
+    if len(tried) >= search.trials or any(isinstance(axis.get("low"), float) for axis in axes):
+        return len(tried) < search.trials
+    values = (axis.get("choices") or range(axis["low"], axis["high"] + 1)[: search.trials] for axis in axes)
+    points = (dict(zip(search.space, each, strict=True), seed=search.seed) for each in itertools.product(*values))
+    return any(point not in tried and _as_trained(progress.plan, point)[0] not in tried for point in points)
 
 
 def is_done(progress: Progress) -> bool:

@@ -13,7 +13,10 @@ SIZES = {"depth", "aspect_ratio", "head_dim", "vocab_size", "total_batch_size"}
 def merge_settings(preset_name: str | None, given: Settings) -> tuple[Experiment, Execution]:
     if preset_name not in (None, *PRESETS):  # a task's
         raise UserError(f"{preset_name} is not a preset of `train`. Start that task with `sky jobs launch`.")
-    preset = PRESETS.get(preset_name or "", {})
+    return over_preset(PRESETS.get(preset_name or "", {}), given)
+
+
+def over_preset(preset: Settings, given: Settings) -> tuple[Experiment, Execution]:
     if "num_iterations" not in given and given.keys() & HORIZON:  # the user's horizon replaces any other
         given = {"num_iterations": AUTO, "target_flops": AUTO} | given
     experiment: Experiment
@@ -24,15 +27,19 @@ def merge_settings(preset_name: str | None, given: Settings) -> tuple[Experiment
     else:
         experiment, execution = (read_fields(kind, preset | given) for kind in (Experiment, Execution))
     if preset.get("dry_run") and not given.get("from_"):  # then its steps are the dry run's own
+        if execution.dry_run and experiment.num_iterations == AUTO:
+            experiment = replace(experiment, num_iterations=preset["num_iterations"])
         return experiment, execution
     if "num_iterations" in preset and given.keys() & SIZES and not given.get("from_"):
         experiment = _resized(experiment, read_fields(Experiment, preset), given)
     if execution.dry_run:
-        full, most = experiment.num_iterations, first_step(experiment) + DRY_RUN_STEPS
-        if execution.project_steps == AUTO and full != AUTO:
+        from nanochat.plan import make_plan
+
+        full, most = make_plan(experiment).num_iterations, first_step(experiment) + DRY_RUN_STEPS
+        if execution.project_steps == AUTO:
             execution = replace(execution, project_steps=full - first_step(experiment))
         if given.get("num_iterations", AUTO) == AUTO:
-            experiment = replace(experiment, num_iterations=most if full == AUTO else min(full, most))
+            experiment = replace(experiment, num_iterations=min(full, most))
     return experiment, execution
 
 

@@ -18,6 +18,7 @@ from nanochat.config import Execution, Experiment
 from nanochat.device.runtime import peak_flops
 from nanochat.errors import UserError
 from nanochat.presets import PRESETS
+from nanochat.train import claim
 from nanochat.train.job import full_plan
 
 D12 = {"depth": 12, "max_seq_len": 2048, "window_pattern": "SSSL", "data": "climbmix"}
@@ -93,16 +94,22 @@ def test_a_dry_run_projects_the_full_run(cli):
         )
 
 
-def test_a_dry_run_projects_a_horizon_in_flops(cli):
+def test_a_dry_run_projects_a_horizon_in_flops(cli, monkeypatch):
     plan = cli("plan", "--json", *flags(cli.settings | {"num_iterations": 1})).json
     flops = 600 * plan["flops_per_token"] * plan["total_batch_size"]
+    estimated, real = [], claim.estimate_run
+    monkeypatch.setattr(claim, "estimate_run", lambda *run: estimated.extend(run) or real(*run))
     result = cli.train(dry_run=1, target_flops=flops, num_iterations=None).json
     assert result["projection"]["projected_minutes"] == pytest.approx(10 * result["step_s"])
+    assert estimated[0].eval_tokens == cli.settings["eval_tokens"]
+    assert estimated[1].eval_every == cli.settings["eval_every"]
 
 
 def test_a_dry_run_is_short_whatever_the_preset():
     assert parse("--preset", "h100_d12", "--dry-run")[0].num_iterations == 30
     assert parse("--dry-run", "--num-iterations", "5")[0].num_iterations == 5
+    for horizon in ("--target-param-data-ratio=20", "--target-flops=1e19"):
+        assert parse("--preset", "a100_dryrun", horizon)[0].num_iterations == 30
 
 
 @pytest.mark.parametrize(
@@ -111,6 +118,7 @@ def test_a_dry_run_is_short_whatever_the_preset():
         ("--preset main", 250),
         ("--num-iterations 600", 600),
         ("", 2205),
+        ("--preset a100_dryrun --target-param-data-ratio 21", 4410),
         ("--preset a100_dryrun --num-iterations 3", 2205),
     ],
 )

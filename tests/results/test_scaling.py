@@ -9,6 +9,7 @@ import pytest
 from helpers import flags, shared
 from nanochat.results.scaling import COVERAGE, Unsupported, fit
 from nanochat.results.verdict import Outcome, multiplier
+from nanochat.study.fit import _settings_of
 
 
 def a_law(rng):
@@ -61,6 +62,12 @@ def test_the_multipliers_interval_covers_a_known_gain():
         covered += [found[key]["low"] < true < found[key]["high"] for key, true in (("compute", 1.6), ("time", 1.28))]
     assert np.mean(covered) == pytest.approx(0.95, abs=0.04) and found["money"] is None
     assert multiplier([outcome(1), outcome(2)], outcome(1, gain=50))["compute"] is None
+
+
+def test_a_ladders_shards_do_not_limit_the_longer_runs_that_it_suggests():
+    run = {"attempts": [], "experiment": {"data": "climbmix", "num_data_shards": 28}}
+    assert [_settings_of(run, given)[0].num_data_shards for given in ({}, {"num_data_shards": 5})] == [-1, 5]
+    assert _settings_of(run | {"experiment": {"data": "mine", "num_data_shards": 2}}, {})[0].num_data_shards == 2
 
 
 def train_ladder(cli, depths, horizons):

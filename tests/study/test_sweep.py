@@ -111,6 +111,12 @@ def test_a_refusal_starts_nothing_and_is_one_json_object(cli, home, more, said):
     assert result.refused(said) and said in json.loads(result.out)["error"] and not (home / "runs").exists()
 
 
+def test_an_axis_may_be_what_lets_a_finished_run_go_on(cli):
+    cli.train()
+    result = cli("sweep", "--from", "tiny", "--vary", "num_iterations=8,10", "--check", "--json")
+    assert result.code == 0 and len(result.json["runs"]) == 2
+
+
 def test_train_too_refuses_a_setting_that_does_nothing(cli):
     assert cli.train(ngram_lr=0.1).refused("--recipe fast") and cli.train(target_flops=1e9).refused("--num-iterations")
 

@@ -58,6 +58,23 @@ def test_a_bad_space_is_refused(cli, axis, said):
     assert result.refused(said) and json.loads(result.out)["exit_code"] == 2
 
 
+def test_a_preset_that_makes_dry_runs_is_refused(cli):
+    assert cli("tune", "--preset", "a100_dryrun", "--search", "matrix_lr=0.01:0.1").refused("in full", "h100_d12")
+
+
+@pytest.mark.slow
+def test_a_search_ends_once_only_equal_runs_are_left(cli):
+    result = tune(cli, "--confirm-seeds", 2, "--search", "warmdown_ratio=0,0.65;final_lr_frac=0.05,0.2")
+    assert result.code == 0 and len(result.json["trials"]) == 3
+
+
+@pytest.mark.slow
+def test_the_winners_command_drops_a_setting_that_the_winner_leaves_idle(cli):
+    found = tune(cli, "--final-lr-frac", 0.2, "--confirm-seeds", 2, "--search", "warmdown_ratio=0.65,0").json["best"]
+    again = cli(*shlex.split(found["command"])[1:], "--json").json
+    assert found["settings"] == {"warmdown_ratio": 0} and again["val_bpb"] == found["trial_val_bpb"]
+
+
 def test_a_search_is_never_answered_with_one_over_other_ranges_or_in_another_precision(cli, monkeypatch):
     def stopped_early(*more, name=("--name", "t")):
         return cli("tune", *name, "--yes", "--json", *flags(cli.settings | {"run_name": None}), *more)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from chats import CASES, COLUMNS, FORMS, KINDS, conversations, exchange, records, save, write_sets
 from helpers import after_each_step, documents, flags, sigterm_after
 from models import lively_model
+from nanochat.cli.flags import parse_settings
 from nanochat.data.chat import rows as chat_rows
 from nanochat.data.chat.sets import GSM8K, set_conversation
 from nanochat.evals.chat_tasks import final_number
@@ -305,6 +306,33 @@ def test_a_speedrun_finds_a_later_stages_mistake_first(cli, home):
     mapped = ("--sft-data", CASES / "list.json", "--sft-columns", "input=extra")
     assert cli("speedrun", "--preset", "tiny", *mapped).refused("'extra', which no row has")
     assert not (home / "runs").exists()
+
+
+@pytest.fixture
+def stages(monkeypatch):
+    """The commands that a speedrun starts. The first one ends it."""
+    started = []
+    monkeypatch.setattr("nanochat.study.speedrun.run_child", lambda words, *_: started.append(words) or 3)
+    return started
+
+
+@pytest.mark.parametrize("given", ["--depth=4", "--target-param-data-ratio=40", "--target-flops=1e13"])
+def test_the_tiny_speedrun_pretrains_as_the_main_preset_does(cli, stages, tmp_path, given):
+    assert cli("speedrun", "--preset", "tiny", "--chat-sets", write_sets(tmp_path / "sets"), given).code == 3
+    assert parse_settings(stages[0][1:])[0] == parse_settings(["--preset=main", given])[0]
+
+
+def test_a_speedruns_encoding_holds_for_its_conversations(cli, stages, tmp_path):
+    Path("c.csv").write_text("prompt,completion\n" + "".join(f"café {n},oui\n" for n in range(40)), "cp1252")
+    words = "speedrun", "--preset", "tiny", "--chat-sets", write_sets(tmp_path / "sets"), "--sft-data", "c.csv"
+    assert cli(*words).refused("--encoding") and cli(*words, "--encoding", "cp1252").code == 3
+
+
+def test_a_speedrun_whose_hub_stays_away_is_relaunched_only_so_often(cli, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("SKYPILOT_CLUSTER_INFO", '{"cloud": "Nebius"}')
+    monkeypatch.setenv("NANOCHAT_JOB", "job")
+    assert [cli("speedrun", "--preset", "tiny", "--max-stalled-attempts", 2).code for _ in range(3)] == [75, 75, 1]
 
 
 @pytest.mark.slow
