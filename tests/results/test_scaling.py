@@ -102,10 +102,12 @@ def test_a_fit_names_the_runs_to_add_and_then_a_command_that_reaches_the_target(
     assert cli("estimate", "--fit", "ladder-*", "--target-bpb", 0.01).refused("too far beyond")
     cli.train(run_name="faster", num_iterations=16, unembedding_lr=0.15)
     groups = cli("compare", "ladder-2-*", "faster", "--json").json["groups"]
-    assert [bool(group["multiplier"]) for group in groups] == [False, False, False, True]
-    assert groups[3]["multiplier"]["compute"]["value"] > 1 and groups[3]["tokens"] == 16 * 128
+    (faster,) = [group for group in groups if group["multiplier"]]
+    assert (len(groups), faster["runs"], faster["tokens"]) == (4, ["faster"], 16 * 128)
+    assert faster["multiplier"]["compute"]["value"] > 1
     cli.train(run_name="branch", num_iterations=16, **{"from": "ladder-2-8"})
-    assert cli("compare", "ladder-2-*", "branch", "--json").json["groups"][3]["multiplier"] is None
+    groups = cli("compare", "ladder-2-*", "branch", "--json").json["groups"]
+    assert [group["multiplier"] for group in groups] == [None] * 4
     assert "the baseline needs" in cli("compare", "ladder-2-*", "faster").out
 
 
